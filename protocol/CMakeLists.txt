@@ -6,11 +6,11 @@ set(DRIVER_GENERATED ${DRIVER_GENERATED} PARENT_SCOPE)
 set(generated driver_calls.h driver_exports.cpp driver_functions.h driver_handlers.cpp driver_remote.cpp
               driver_statuses.cpp)
 list(TRANSFORM generated PREPEND ${DRIVER_GENERATED}/)
-file(GLOB generator CONFIGURE_DEPENDS generator/*.py)
+file(GLOB generator CONFIGURE_DEPENDS generator/*.py tables/driver/*.table)
 add_custom_command(
   OUTPUT ${generated}
-  COMMAND Python3::Interpreter -B generator/driver.py ${CUDA_ROOT} tables/driver.table ${DRIVER_GENERATED}
-  DEPENDS ${generator} tables/driver.table ${CUDA_ROOT}/include/cuda.h
+  COMMAND Python3::Interpreter -B generator/driver.py ${CUDA_ROOT} tables/driver ${DRIVER_GENERATED}
+  DEPENDS ${generator} ${CUDA_ROOT}/include/cuda.h
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
   COMMENT "Generating both ends of the driver API"
   VERBATIM)

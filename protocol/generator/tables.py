@@ -150,20 +150,28 @@ def _entry(function: Function, call_class: str, words: list[str], known: set[str
     return entry
 
 
-def read(path: Path, header: Header) -> Table:
+def _lines(folder: Path) -> list[tuple[str, str, list[str]]]:
+    """The place, section and words of each line in a folder's tables. Types come first, and older versions last."""
+    lines = []
+    for path in sorted(folder.glob("*.table")):
+        section = ""
+        for number, line in enumerate(path.read_text().splitlines(), 1):
+            if line.startswith("["):
+                section = line.strip("[] ")
+            elif words := line.partition("#")[0].split():
+                lines.append((f"{path}:{number}", section, words))
+    return sorted(lines, key=lambda line: {"types": 0, "older": 2}.get(line[1], 1))
+
+
+def read(folder: Path, header: Header) -> Table:
     """A name in the table is a symbol of the header, or the name that the header's macros map to one."""
     current = {base_name(symbol): symbol for symbol in sorted(header.functions)} | {s: s for s in header.functions}
     table = Table()
     known: set[str] = set()
-    section = ""
-    for number, line in enumerate(path.read_text().splitlines(), 1):
-        if not (words := line.partition("#")[0].split()):
-            continue
+    for place, section, words in _lines(folder):
         name = words[0]
         try:
-            if name.startswith("["):
-                section = name.strip("[]")
-            elif section == "types":
+            if section == "types":
                 known.update(words[1:])
             elif section == "older":
                 table.older[name] = table.entries[current[base_name(name)]]
@@ -176,5 +184,5 @@ def read(path: Path, header: Header) -> Table:
             else:
                 table.entries[current[name]] = _entry(header.functions[current[name]], section, words[1:], known)
         except (ValueError, KeyError) as error:
-            raise SystemExit(f"{path}:{number}: {name}: {error}") from error
+            raise SystemExit(f"{place}: {name}: {error}") from error
     return table

@@ -52,10 +52,11 @@ def base_name(symbol: str) -> str:
     return re.sub(r"(_v\d+)?(_ptds|_ptsz)?$", "", symbol)
 
 
-def driver_classes(table: Path, exports: Path) -> Classes:
+def driver_classes(tables: Path, exports: Path) -> Classes:
     """The table has the classes. Which versions of a function are served shows in the generated symbols."""
     by_base: Classes = {}
-    for section, body in re.findall(r"^\[(\w+)\]$(.*?)(?=^\[|\Z)", table.read_text(), re.MULTILINE | re.DOTALL):
+    text = "".join(table.read_text() for table in tables.glob("*.table"))
+    for section, body in re.findall(r"^\[(\w+)\]$(.*?)(?=^\[|\Z)", text, re.MULTILINE | re.DOTALL):
         if section in CLASSES:
             by_base |= dict.fromkeys(re.findall(r"^cu\w+", body, re.MULTILINE), section)
     symbols = re.findall(r'asm\("(\w+)"\);\n.*\{\n(.*)', exports.read_text())
@@ -116,7 +117,7 @@ def main() -> None:
     options = parser.parse_args()
     source, generated, lib = options.source, options.build / "generated", options.build / "lib"
 
-    driver = driver_classes(source / "protocol/tables/driver.table", generated / "driver_exports.cpp")
+    driver = driver_classes(source / "protocol/tables/driver", generated / "driver_exports.cpp")
     runtime = exported(options.nm, lib / "libcudart.so.13")
     libraries = {
         "libcuda.so.1": driver,
