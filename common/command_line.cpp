@@ -48,10 +48,17 @@ Words take_operands(const Command& command, Words& words) {
   return operands;
 }
 
+std::string footer_of(const Command& command) {
+  std::string footer = command.footer;
+  if (!command.examples.empty()) footer += footer.empty() ? "Examples:" : "\n\nExamples:";
+  for (const std::string& example : command.examples) footer += "\n  " + example;
+  return footer;
+}
+
 int run(const std::string& name, const Command& command, Words words) {
   CLI::App app(command.summary, name);
   app.formatter(std::make_shared<Usage>(text("Usage: {} [OPTIONS] {}\n", name, command.operands)));
-  app.footer(command.footer);
+  app.footer(footer_of(command));
   app.set_version_flag("--version", name.substr(0, name.find(' ')) + " " FARGPU_VERSION);
   for (const Option& option : command.options) declare(app, option);
 

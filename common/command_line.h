@@ -31,6 +31,7 @@ struct Command {
   std::vector<Option> options;
   std::string operands;  // For the usage line. Empty if it takes none.
   std::string footer;
+  std::vector<std::string> examples;  // Whole command lines.
   std::function<int(const Arguments&)> run;
 };
 

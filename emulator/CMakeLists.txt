@@ -22,4 +22,5 @@ set_target_properties(fargpu_emulator PROPERTIES
   CXX_VISIBILITY_PRESET default
   LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
+target_sources(fargpu_emulator PRIVATE stuck_bit.cpp)
 add_subdirectory(libraries)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <climits>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -9,6 +10,7 @@
 
 #include "common/log.h"
 #include "emulator/call.h"
+#include "emulator/stuck_bit.h"
 
 namespace fargpu::emulator {
 namespace {
@@ -33,7 +35,10 @@ std::optional<int> number_from_environment(const char* name, int fallback, int l
 CUresult initialize() {
   const auto count = number_from_environment("FARGPU_EMULATOR_DEVICES", 1, kMaxDevices);
   const auto idling = number_from_environment("FARGPU_EMULATOR_IDLE", 0, 1);
-  if (!count || !idling) return CUDA_ERROR_INVALID_VALUE;
+  const auto stuck = number_from_environment("FARGPU_EMULATOR_STUCK_BIT", -1, INT_MAX);
+  const auto stuck_at = number_from_environment("FARGPU_EMULATOR_STUCK_AT", 1, 1);
+  if (!count || !idling || !stuck || !stuck_at) return CUDA_ERROR_INVALID_VALUE;
+  if (*stuck >= 0) stick_bit(*stuck, *stuck_at != 0);
   if (*count == 0) return CUDA_ERROR_NO_DEVICE;
   devices = *count;
   idle = *idling != 0;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "common/thread.h"
+#include "emulator/stuck_bit.h"
 
 namespace fargpu::emulator {
 namespace {
@@ -93,6 +94,7 @@ void Queue::execute(const Task& task) {
   if (!task.operation) return;
   if (health_->failed) return task.operation->abandon(health_->error);
   if (const CUresult result = task.operation->run(*health_); result != CUDA_SUCCESS) health_->fail(result);
+  restore_stuck_bits();
 }
 
 void Queue::sleep_until_done(uint64_t count, Health* waiter) {

@@ -8,6 +8,7 @@ namespace fargpu::tools {
 Command bandwidth_command();
 Command check_command();
 Command keygen_command();
+Command memtest_command();
 Command run_command();
 Command smi_command();
 

@@ -4,6 +4,12 @@
 int main(int argc, char** argv) {
   using namespace fargpu;
   return run_command_line(argc, argv, {.name = "fargpu", .summary = "Runs CUDA programs on the GPUs of other nodes"},
-                          {tools::run_command(), tools::check_command(), tools::bandwidth_command(),
-                           tools::smi_command(), tools::keygen_command()});
+                          {
+                              tools::run_command(),
+                              tools::check_command(),
+                              tools::bandwidth_command(),
+                              tools::smi_command(),
+                              tools::memtest_command(),
+                              tools::keygen_command(),
+                          });
 }

@@ -20,3 +20,6 @@ add_dependencies(bandwidth_test spoil_downloads example_vector_add fargpu_audit 
 fargpu_test(check_test SOURCES check_test.cpp USES fargpu_test_support LABEL loader)
 add_dependencies(check_test
   fargpu_audit fargpud fargpu_function_list fargpu_tool fargpu_worker loader_libstatic.so loader_opener loader_static)
+
+fargpu_test(node_tools_test SOURCES memtest_test.cpp USES fargpu_test_support LABEL programs)
+add_dependencies(node_tools_test fargpu_emulator fargpu_memtest fargpu_tool fargpu_worker fargpud)
