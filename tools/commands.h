@@ -7,6 +7,7 @@ namespace fargpu::tools {
 
 Command bandwidth_command();
 Command check_command();
+Command doctor_command();
 Command keygen_command();
 Command memtest_command();
 Command run_command();

@@ -9,6 +9,7 @@ int main(int argc, char** argv) {
                               tools::check_command(),
                               tools::bandwidth_command(),
                               tools::smi_command(),
+                              tools::doctor_command(),
                               tools::memtest_command(),
                               tools::keygen_command(),
                           });

@@ -27,7 +27,7 @@ Session::Session(const ServerAddress& server, ClientSettings settings)
   try {
     auto [status, outputs] = call(OpenSession::kId, bytes_of(OpenSession{.maker = 1}));
     if (status != CUDA_SUCCESS) throw Error(text("the server {} {}", to_string(server), outputs.get_text()));
-    outputs.get<int>();  // The driver's version.
+    driver_version_ = outputs.get<int>();
     for (int left = outputs.get<int>(); left > 0; --left) gpus_.push_back(outputs.get<DeviceFacts>());
   } catch (const transport::LinkError& error) {
     throw Error(text("lost the connection to {} ({}); see fargpud's log there", to_string(server), error.what()));

@@ -22,6 +22,7 @@ class Session final : private transport::Listener {
   Session(const ServerAddress& server, ClientSettings settings);
   ~Session() override { link_->close(); }
 
+  int driver_version() const { return driver_version_; }
   const std::vector<protocol::DeviceFacts>& gpus() const { return gpus_; }
   Answer call(uint32_t id, Bytes head, Bytes tail = {});
   // For the child of a fork, which must not destroy the session.
@@ -34,6 +35,7 @@ class Session final : private transport::Listener {
 
   std::unique_ptr<transport::Link> link_;
   protocol::FrameReader replies_;
+  int driver_version_ = 0;
   std::vector<protocol::DeviceFacts> gpus_;
 };
 

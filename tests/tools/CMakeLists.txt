@@ -21,5 +21,6 @@ fargpu_test(check_test SOURCES check_test.cpp USES fargpu_test_support LABEL loa
 add_dependencies(check_test
   fargpu_audit fargpud fargpu_function_list fargpu_tool fargpu_worker loader_libstatic.so loader_opener loader_static)
 
-fargpu_test(node_tools_test SOURCES memtest_test.cpp USES fargpu_test_support LABEL programs)
-add_dependencies(node_tools_test fargpu_emulator fargpu_memtest fargpu_tool fargpu_worker fargpud)
+fargpu_test(node_tools_test SOURCES doctor_test.cpp memtest_test.cpp USES fargpu_test_support LABEL programs)
+target_compile_definitions(node_tools_test PRIVATE FARGPU_PYTHON="${Python3_EXECUTABLE}")
+add_dependencies(node_tools_test fargpu_audit fargpu_emulator fargpu_memtest fargpu_shim fargpu_tool fargpu_worker fargpud)

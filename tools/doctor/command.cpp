@@ -1,0 +1,82 @@
+#include <algorithm>
+#include <array>
+#include <filesystem>
+
+#include "common/server_list.h"
+#include "common/text.h"
+#include "tools/commands.h"
+#include "tools/doctor/finding.h"
+#include "tools/output/table.h"
+#include "tools/server_options.h"
+
+namespace fargpu::tools {
+namespace doctor {
+namespace {
+
+struct Options {
+  Option listen{"--listen", "HOST[:PORT]", "Where fargpud listens here (default on a GPU node: 127.0.0.1:8308)"};
+  Option root{"--root", "FOLDER", "Where the node's /sys, /proc and /dev are, as seen from a container", "/"};
+  Option json{"--json", "", "Print JSON", "no"};
+};
+
+std::string name_of(Level level) { return std::array{"ok", "warning", "FAULT"}.at(static_cast<size_t>(level)); }
+
+std::string as_text(const Findings& findings) {
+  std::string lines;
+  for (const auto& [level, topic, fact, fix] : findings) {
+    lines += text("{:8} {:8} {}\n", name_of(level), topic, printable(fact));
+    if (!fix.empty()) lines += text("{:17} fix: {}\n", "", printable(fix));
+  }
+  return lines;
+}
+
+std::string as_json(const Findings& findings, bool healthy) {
+  Table table{{"level", "topic", "finding", "fix"}};
+  for (const auto& [level, topic, fact, fix] : findings)
+    table.rows.push_back({lower_case(name_of(level)), topic, fact, fix});
+  return to_json({{"healthy", healthy}}, {{"findings", table}});
+}
+
+int run(const Arguments& arguments) {
+  const Options options;
+  const Input given_root = *arguments.find(options.root);
+  std::string root = given_root.path();
+  if (!std::filesystem::is_directory(root)) given_root.reject("there is no such folder; name the one that holds sys/");
+  if (root.ends_with('/')) root.pop_back();
+  const std::optional<Input> listen = arguments.find(options.listen);
+  const ServerAddress address = listen ? parse_listen_address(*listen) : ServerAddress{"127.0.0.1"};
+  const bool json = arguments.find(options.json)->boolean();
+  export_server_options(arguments);
+  const ClientSettings settings = client_settings();
+
+  Findings findings;
+  examine_installation(findings);
+  const bool has_gpu = examine_hardware(root, findings);
+  if (has_gpu) examine_software(root, findings);
+  if (has_gpu || listen) examine_port(address, findings);
+  examine_servers(settings, findings);
+  if (!has_gpu && !listen && settings.sources.empty()) {
+    findings.push_back({Level::kWarning, "server", "this node has no GPU, and no server is set",
+                        "set FARGPU_SERVERS, or give --servers HOST"});
+  }
+  const bool healthy = std::ranges::count(findings, Level::kFault, &Finding::level) == 0;
+  print(json ? as_json(findings, healthy) : as_text(findings));
+  return healthy ? 0 : 1;
+}
+
+}  // namespace
+}  // namespace doctor
+
+Command doctor_command() {
+  const doctor::Options own;
+  std::vector<Option> options = server_options();
+  options.insert(options.end(), {own.listen, own.root, own.json});
+  return {.name = "doctor",
+          .summary = "Examine this node and its servers, and say how to fix what is wrong",
+          .options = options,
+          .footer = "The exit status is 1 if there is a fault. Warnings leave it 0.",
+          .examples = {"fargpu doctor", "fargpu doctor --servers gpu1 --key-file cluster.key"},
+          .run = doctor::run};
+}
+
+}  // namespace fargpu::tools
