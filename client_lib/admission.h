@@ -2,32 +2,32 @@
 #pragma once
 
 #include <chrono>
-#include <cstdint>
 #include <memory>
-#include <string>
+#include <optional>
 
-#include "common/error.h"
 #include "common/settings.h"
+#include "protocol/admission/dialer.h"
 #include "transport/link.h"
 
 namespace fargpu {
 
-enum class Refusal : uint8_t { kUnreachable, kKey, kVersion, kBusy };
+inline constexpr std::chrono::seconds kDialPatience{5};
 
-// what() is one line: the server, the cause and the remedy.
-class AdmissionError : public Error {
- public:
-  AdmissionError(Refusal cause, const std::string& line) : Error(line), cause_(cause) {}
-
-  Refusal cause() const { return cause_; }
-
- private:
-  Refusal cause_;
+struct Admitted {
+  std::unique_ptr<transport::Link> link;
+  std::optional<admission::Annex> reply;  // Nothing from a daemon of release 0.1, which never saw the petition.
+  std::shared_ptr<const admission::Dialer> dialer;  // Makes invitations to this session.
 };
 
 // Connects, shakes hands and negotiates a transport; the server starts a worker for the link. Each connection gets
-// `patience` to be made, and as much again for its handshake. Throws AdmissionError and nothing else.
-std::unique_ptr<transport::Link> open_link(const ServerAddress& server, const ClientSettings& settings,
-                                           std::chrono::milliseconds patience = std::chrono::seconds(5));
+// `patience` to be made, and as much again for its handshake; the petition's answer may take `wait` longer.
+// Throws AdmissionError and nothing else.
+Admitted open_session(const ServerAddress& server, const ClientSettings& settings, const admission::Annex& petition,
+                      std::chrono::milliseconds patience = kDialPatience, std::chrono::milliseconds wait = {});
+
+inline std::unique_ptr<transport::Link> open_link(const ServerAddress& server, const ClientSettings& settings,
+                                                  std::chrono::milliseconds patience = kDialPatience) {
+  return open_session(server, settings, {}, patience).link;
+}
 
 }  // namespace fargpu

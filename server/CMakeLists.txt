@@ -1,4 +1,4 @@
-fargpu_library(fargpu_handover SOURCES gpu_place.cpp handover.cpp USES fargpu_common fargpu_transport)
+fargpu_library(fargpu_handover SOURCES gpu_place.cpp handover.cpp USES fargpu_admission fargpu_transport)
 
 add_subdirectory(daemon)
 add_subdirectory(worker)

@@ -37,6 +37,7 @@ struct AssignmentPacket {
   uid_t user;
   gid_t group;
   int gid_index;  // Negative for none.
+  admission::LinkPolicy link;
   bool shares_stderr;
 };
 
@@ -46,14 +47,14 @@ Text packed(const std::string& words) {
   return packet;
 }
 
-// One byte, with room for one descriptor.
+// With room for one descriptor.
 struct SocketPacket {
   SocketPacket() = default;
   SocketPacket(const SocketPacket&) = delete;
   SocketPacket& operator=(const SocketPacket&) = delete;
 
-  char byte = 0;
-  iovec data{&byte, 1};
+  admission::Arrival arrival;
+  iovec data{&arrival, sizeof arrival};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
   msghdr message{.msg_iov = &data, .msg_iovlen = 1, .msg_control = control.data(), .msg_controllen = control.size()};
 };
@@ -107,12 +108,14 @@ bool send_assignment(const Fd& handover, const Assignment& assignment) {
                                 .user = account.user,
                                 .group = account.group,
                                 .gid_index = assignment.site.gid_index.value_or(-1),
+                                .link = assignment.link,
                                 .shares_stderr = assignment.shares_stderr};
   return ::send(handover.get(), &packet, sizeof packet, MSG_NOSIGNAL | MSG_DONTWAIT) > 0;
 }
 
-bool send_socket(const Fd& handover, const Fd& socket) {
+bool send_socket(const Fd& handover, const Fd& socket, const admission::Arrival& arrival) {
   SocketPacket packet;
+  packet.arrival = arrival;
   cmsghdr* header = CMSG_FIRSTHDR(&packet.message);
   header->cmsg_level = SOL_SOCKET;
   header->cmsg_type = SCM_RIGHTS;
@@ -134,6 +137,7 @@ Assignment receive_assignment() {
       .peer = packet.peer.data(),
       .cache_bytes = packet.cache_bytes,
       .site = {.rdma_devices = packet.rdma_devices.data(), .shm_directory = packet.shm_directory.data()},
+      .link = packet.link,
       .shares_stderr = packet.shares_stderr};
   if (packet.gid_index >= 0) assignment.site.gid_index = packet.gid_index;
   if (packet.account.front() != '\0') {

@@ -10,6 +10,7 @@
 #include <string>
 
 #include "common/site_settings.h"
+#include "protocol/admission/terms.h"
 #include "transport/link.h"
 
 namespace fargpu {
@@ -27,6 +28,7 @@ struct Assignment {
   uint64_t cache_bytes = 0;
   std::optional<Account> account;  // Whom to become. Set only by a root daemon.
   SiteSettings site;
+  admission::LinkPolicy link;
   bool shares_stderr = false;  // With the client, as a private daemon does.
 };
 

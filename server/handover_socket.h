@@ -12,6 +12,6 @@ inline constexpr int kHandoverDescriptor = 3;
 
 // Neither waits. Both return false, with errno set, if the worker is gone or far behind.
 bool send_assignment(const Fd& handover, const Assignment& assignment);
-bool send_socket(const Fd& handover, const Fd& socket);
+bool send_socket(const Fd& handover, const Fd& socket, const admission::Arrival& arrival = {});
 
 }  // namespace fargpu

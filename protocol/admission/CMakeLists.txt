@@ -1,1 +1,3 @@
-fargpu_library(fargpu_admission SOURCES digest.cpp handshake.cpp key.cpp USES fargpu_common OpenSSL::Crypto)
+fargpu_library(fargpu_admission
+  SOURCES annex.cpp application.cpp dialer.cpp digest.cpp handshake.cpp key.cpp terms.cpp
+  USES fargpu_common OpenSSL::Crypto)

@@ -1,11 +1,18 @@
 #include "protocol/admission/handshake.h"
 
+#include <string>
 #include <type_traits>
 
 namespace fargpu::admission {
 
-Hello make_hello(const std::optional<Key>& key) {
-  return {.offer = {.capabilities = key ? uint32_t{kHasKey} : 0, .nonce = random_secret()}};
+Hello make_hello(const std::optional<Key>& key, uint32_t capabilities) {
+  return {.offer = {.capabilities = capabilities | (key ? uint32_t{kHasKey} : 0), .nonce = random_secret()}};
+}
+
+Digest guest_secret(const Key& key, const Token& session, uint64_t number) {
+  // No proof starts with these letters.
+  const std::string named = "fargpu guest " + to_hex(session) + std::to_string(number);
+  return key.sign(std::as_bytes(std::span(named)));
 }
 
 Request Transcript::request(const Token& session) const {
@@ -20,6 +27,16 @@ Verdict Transcript::verdict(const Request& request, Answer answer, const Token& 
   return verdict;
 }
 
+Seal Transcript::seal(const Request& request, const Annex& petition) const {
+  return {static_cast<uint32_t>(petition.bytes().size()), prove(Role::kPetition, request, {}, petition)};
+}
+
+Seal Transcript::seal(const Request& request, const Verdict& verdict, const Annex& reply) const {
+  return {static_cast<uint32_t>(reply.bytes().size()), prove(Role::kReply, request, verdict, reply)};
+}
+
+Digest Transcript::tls_secret(const Request& request) const { return prove(Role::kTls, request, {}); }
+
 bool Transcript::is_genuine(const Request& request) const {
   return same_secret(request.proof, this->request(request.session).proof);
 }
@@ -28,7 +45,16 @@ bool Transcript::is_genuine(const Request& request, const Verdict& verdict) cons
   return same_secret(verdict.proof, this->verdict(request, verdict.answer, verdict.session).proof);
 }
 
-Digest Transcript::prove(Role role, const Request& request, const Verdict& verdict) const {
+bool Transcript::is_genuine(const Request& request, const Seal& seal, const Annex& petition) const {
+  return same_secret(seal.proof, this->seal(request, petition).proof);
+}
+
+bool Transcript::is_genuine(const Request& request, const Verdict& verdict, const Seal& seal,
+                            const Annex& reply) const {
+  return same_secret(seal.proof, this->seal(request, verdict, reply).proof);
+}
+
+Digest Transcript::prove(Role role, const Request& request, const Verdict& verdict, const Annex& annex) const {
   struct Said {
     Role role;
     Hello client;
@@ -38,7 +64,9 @@ Digest Transcript::prove(Role role, const Request& request, const Verdict& verdi
   };
   static_assert(std::has_unique_object_representations_v<Said>);
   if (!key_) return {};
-  return key_->sign(bytes_of(Said{role, client_, server_, request, verdict}));
+  std::string said(as_text(bytes_of(Said{role, client_, server_, request, verdict})));
+  said += as_text(annex.bytes());
+  return key_->sign(std::as_bytes(std::span(said)));
 }
 
 }  // namespace fargpu::admission

@@ -9,6 +9,8 @@ namespace fargpu {
 // The secret that a server shares with its clients.
 class Key {
  public:
+  explicit Key(const Digest& secret) : secret_(secret) {}
+
   // Throws Error, naming the file, its fault and the remedy.
   static Key load(const std::string& path);
   // The content of a new key file.
@@ -19,8 +21,6 @@ class Key {
   std::string fingerprint() const;
 
  private:
-  explicit Key(const Digest& secret) : secret_(secret) {}
-
   Digest secret_;
 };
 
