@@ -5,6 +5,7 @@ target_link_libraries(fargpu_tool PRIVATE fargpu_admission fargpu_command_line)
 target_sources(fargpu_tool PRIVATE
   check.cpp check/function_list.cpp check/object.cpp check/places.cpp check/survey.cpp library_folders.cpp smi.cpp)
 target_link_libraries(fargpu_tool PRIVATE fargpu_elf fargpu_nvml_parts)
+add_subdirectory(bench)
 add_subdirectory(check)
 add_subdirectory(doctor)
 add_subdirectory(memtest)

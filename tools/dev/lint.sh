@@ -16,11 +16,11 @@ lint_format() { each_file '*.h' '*.cpp' '*.cu' '*.cuh' -- "$venv/bin/clang-forma
 lint_python() {
   each_file '*.py' -- "$venv/bin/ruff" check --quiet &&
     each_file '*.py' -- "$venv/bin/ruff" format --quiet --diff &&
-    each_file '*.py' ':!tests/' ':!tools/gpu-check/' -- "$venv/bin/mypy" --no-error-summary &&
-    each_file 'tools/gpu-check/*.py' -- "$venv/bin/mypy" --no-error-summary
+    each_file '*.py' ':!tests/' ':!tools/gpu-check/' ':!tools/bench/' -- "$venv/bin/mypy" --no-error-summary &&
+    each_file 'tools/gpu-check/*.py' 'tools/bench/*.py' -- "$venv/bin/mypy" --no-error-summary
 }
 
-lint_shell() { each_file dev .ci/run tools/gpu-check/run '*.sh' -- "$venv/bin/shellcheck" --external-sources; }
+lint_shell() { each_file dev .ci/run 'tools/*/run' '*.sh' '*.bash' packaging/debian/ '*-hook' -- "$venv/bin/shellcheck" --external-sources; }
 
 # It reads the compile commands and the generated headers in build/. A source is checked in its unity file, if it has
 # one, which parses each header once for a dozen sources.

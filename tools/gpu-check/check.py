@@ -12,11 +12,9 @@ from types import FrameType
 
 import results
 import speed
-from rig import Command, Rig, Row, last_words, run
+from rig import BUILD, PACKED, Command, Rig, Row, find_build, has_gpu, last_words, run
 
 _HERE = Path(__file__).resolve().parent
-_BUILD = _HERE.parents[1] / "build"
-_PACKED = _BUILD / "gpu-check"
 # Each part has its share of eight minutes, so that one that hangs does not cost the others their turn.
 _SECONDS = {"cases": 70, "reference": 60, "speed": 70, "micro": 30, "endurance": 40, "libraries": 200}
 
@@ -60,20 +58,20 @@ def _rows(rig: Rig, parts: list[str]) -> Iterator[Row]:
 
 
 def _pack(reference: Path | None) -> None:
-    shutil.rmtree(_PACKED, ignore_errors=True)
-    shutil.copytree(_BUILD / "lib", _PACKED / "lib", symlinks=True)
+    shutil.rmtree(PACKED, ignore_errors=True)
+    shutil.copytree(BUILD / "lib", PACKED / "lib", symlinks=True)
     programs = ["bin/fargpu", "bin/fargpud", "tests/bin/bare_tcp", "tests/bin/cases", "tests/bin/costs"]
     for name in programs:
-        (_PACKED / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(_BUILD / name, _PACKED / name)
-    files = [path for path in _PACKED.rglob("*") if path.is_file() and not path.is_symlink()]
+        (PACKED / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(BUILD / name, PACKED / name)
+    files = [path for path in PACKED.rglob("*") if path.is_file() and not path.is_symlink()]
     # Only the debugging data goes: the loader finds a static runtime by its symbols.
     subprocess.run(["strip", "--strip-debug", *(path for path in files if path.suffix != ".tsv")], check=True)
     if reference is not None:
         for name in ("cases", "bench"):
-            shutil.copytree(reference / name, _PACKED / "reference" / name, copy_function=shutil.copyfile)
-            (_PACKED / "reference" / name).chmod(0o755)
-    print(f"packed {sum(path.stat().st_size for path in files) >> 20} MiB into {_PACKED}")
+            shutil.copytree(reference / name, PACKED / "reference" / name, copy_function=shutil.copyfile)
+            (PACKED / "reference" / name).chmod(0o755)
+    print(f"packed {sum(path.stat().st_size for path in files) >> 20} MiB into {PACKED}")
 
 
 def main() -> int:
@@ -91,20 +89,20 @@ def main() -> int:
         parser.error(f"there is no part named {', '.join(sorted(unknown))}")
     if options.reference and not all((options.reference / name).is_dir() for name in ("cases", "bench")):
         parser.error(f"{options.reference} does not hold cases/ and bench/")
-    build = _BUILD if options.pack or (_BUILD / "bin").is_dir() else _PACKED
+    build = BUILD if options.pack else find_build()
     if not (build / "tests" / "bin" / "costs").exists():
         parser.error("nothing is built; run ./dev build")
     if options.pack:
         _pack(options.reference)
         return 0
-    if not options.emulate and not run(["nvidia-smi", "--list-gpus"], 30).stdout.startswith("GPU"):
+    if not options.emulate and not has_gpu():
         parser.error("this node has no GPU; --emulate runs what can run without one")
 
     reference = options.reference or (build / "reference" if (build / "reference").is_dir() else None)
     rig = Rig(build, options.emulate, reference.resolve() if reference else None)
     failed = False
     for row in _rows(rig, options.parts or list(_PARTS)):
-        print(f"{row.name:<34} {row.result:<5} {row.detail}", flush=True)
+        print(row, flush=True)
         failed |= row.result == "FAIL"
     return int(failed)
 

@@ -8,6 +8,9 @@ from pathlib import Path
 
 Command = Sequence[str | Path]
 
+BUILD = Path(__file__).resolve().parents[2] / "build"
+PACKED = BUILD / "gpu-check"
+
 
 @dataclass(frozen=True)
 class Row:
@@ -15,6 +18,9 @@ class Row:
     # "ok", "MISS" for a goal of speed or memory, "FAIL" for a wrong result, or "-" for a figure with no goal.
     result: str
     detail: str
+
+    def __str__(self) -> str:
+        return f"{self.name:<34} {self.result:<5} {self.detail}"
 
 
 def goal(name: str, met: bool, detail: str) -> Row:
@@ -51,3 +57,11 @@ def run(command: Command, seconds: int, variables: Mapping[str, str] | None = No
 def last_words(outcome: subprocess.CompletedProcess[str]) -> str:
     lines = (outcome.stdout + outcome.stderr).strip().splitlines()
     return f"status {outcome.returncode}: {lines[-1] if lines else 'no output'}"
+
+
+def find_build() -> Path:
+    return BUILD if (BUILD / "bin").is_dir() else PACKED
+
+
+def has_gpu() -> bool:
+    return run(["nvidia-smi", "--list-gpus"], 30).stdout.startswith("GPU")

@@ -1,0 +1,26 @@
+// A loopback relay that adds a round trip's delay. It prints its address, and ends with its input.
+#include <cstdio>
+#include <exception>
+
+#include "common/log.h"
+#include "common/server_list.h"
+#include "tests/support/relay.h"
+
+int main(int argc, char** argv) {
+  using namespace fargpu;
+  if (argc != 3) {
+    log("usage: bench_delay HOST:PORT MICROSECONDS");
+    return 2;
+  }
+  try {
+    const std::chrono::microseconds round_trip(Input("MICROSECONDS", argv[2]).count(0, 10'000'000));
+    const test::Relay relay(parse_listen_address({"HOST:PORT", argv[1]}), {.delay = round_trip / 2});
+    std::puts(to_string(relay.address()).c_str());
+    std::fflush(stdout);
+    std::getchar();
+    return 0;
+  } catch (const std::exception& error) {
+    log_line(error.what());
+    return 2;
+  }
+}

@@ -1,0 +1,101 @@
+"""Runs the work in each column, by turns, so that the machine's noise falls on all alike."""
+
+import json
+import statistics
+import sys
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from columns import Column
+from rig import Command, Rig, last_words, run
+
+BARE_LINK = Column("bare tcp", 0, ())
+# Each is also run at ten times this.
+SCALES = {"launches": 20_000, "allocations": 500, "streams": 50, "clients": 4}
+_SECONDS = 300
+
+
+@dataclass
+class Results:
+    # By measure, then by column: one value for each round.
+    samples: dict[str, dict[Column, list[float]]] = field(default_factory=lambda: defaultdict(dict))
+    failures: dict[tuple[Column, str], str] = field(default_factory=dict)
+
+    def add(self, measure: str, column: Column, value: float) -> None:
+        self.samples[measure].setdefault(column, []).append(value)
+
+    def median(self, measure: str, name: str, delay_ms: float = 0) -> float | None:
+        for column, values in self.samples.get(measure, {}).items():
+            if (column.name, column.delay_ms) == (name, delay_ms):
+                return statistics.median(values)
+        return None
+
+
+def _lines(results: Results, column: Column, part: str, command: Command) -> list[str]:
+    """A part that has failed in a column is not tried there again."""
+    if (column, part) in results.failures:
+        return []
+    outcome = run([*column.launcher, *command], _SECONDS)
+    if outcome.returncode != 0:
+        results.failures[column, part] = last_words(outcome)
+    return outcome.stdout.splitlines()
+
+
+def _figures(results: Results, column: Column, part: str, command: Command) -> dict[str, float]:
+    pairs = (line.split() for line in _lines(results, column, part, command))
+    return {pair[0]: float(pair[1]) for pair in pairs if len(pair) == 2 and pair[1][0].isdigit()}
+
+
+def calls_and_copies(rig: Rig, columns: list[Column], results: Results) -> None:
+    link = _figures(results, BARE_LINK, "link", [rig.program("bare_tcp")])
+    for measure, name in (
+        ("launch_and_wait_us", "round_trip_us"),
+        *((f"pinned_{w}_gb_s", f"{w}_gb_s") for w in ("up", "down")),
+    ):
+        if name in link:
+            results.add(measure, BARE_LINK, link[name])
+    for column in columns:
+        time.sleep(0.2 if rig.emulated else 1)  # For the daemon to make its next spare worker.
+        figures = _figures(results, column, "calls", [rig.program("bench_work"), "calls"])
+        # The relay that adds delay copies every byte, so copies through it would measure the relay.
+        if not column.delay_ms:
+            figures = _figures(results, column, "copies", [rig.program("bench_work"), "copies"]) | figures
+            runtime = _figures(results, column, "runtime", [rig.program("costs"), "calls"])
+            figures |= {"queued_runtime_launch_ns": runtime["queued_launch_ns"]} if runtime else {}
+        if rig.emulated and column.name == "shm":  # The driver would copy these in place, so nothing was timed.
+            figures = {measure: value for measure, value in figures.items() if not measure.startswith("pinned")}
+        for measure, value in figures.items():
+            results.add(measure, column, value)
+
+
+def pytorch(rig: Rig, columns: list[Column], results: Results) -> None:
+    assert rig.reference
+    command: Command = [sys.executable, rig.reference / "bench" / "torch_workloads.py"]
+    for column in columns:
+        for line in _lines(results, column, "pytorch", command):
+            if line.startswith('{"workload"'):
+                figures = json.loads(line)
+                results.add(f"{figures['workload']}_ms", column, figures["step_ms"])
+
+
+def _clients_us(rig: Rig, column: Column, count: int, results: Results) -> float:
+    """The wall time for each of `count` clients that start at once, and do the same fixed work."""
+    command: Command = [rig.program("bench_work"), "once"]
+    start = time.perf_counter()
+    with ThreadPoolExecutor(count) as pool:
+        list(pool.map(lambda _: _lines(results, column, "clients", command), range(count)))
+    return (time.perf_counter() - start) * 1e6 / count
+
+
+def scaling(rig: Rig, columns: list[Column], results: Results) -> None:
+    for column in (column for column in columns if column.name in ("local", "tcp") and not column.delay_ms):
+        for kind, base in SCALES.items():
+            for count in (base, 10 * base):
+                if kind == "clients":
+                    each: float | None = _clients_us(rig, column, count, results)
+                else:
+                    each = _figures(results, column, kind, [rig.program("bench_work"), kind, str(count)]).get("each_us")
+                if each is not None:
+                    results.add(f"each_of_{count}_{kind}_us", column, each)
