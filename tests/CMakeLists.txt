@@ -18,3 +18,5 @@ add_subdirectory(softroce)
 add_subdirectory(session)
 add_subdirectory(libraries)
 add_subdirectory(libraries/witness)
+
+add_test(NAME Layers COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/test_layers.py)
