@@ -99,6 +99,7 @@ Command check_command() {
           .options = {python_option()},
           .operands = "PROGRAM|PYTHON_PACKAGE",
           .footer = "It runs none of their code. The status is 0 if nothing stops them from starting, and else 1.",
+          .examples = {"fargpu check ./program", "fargpu check torch"},
           .run = check};
 }
 

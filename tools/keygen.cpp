@@ -34,6 +34,7 @@ Command keygen_command() {
           .summary = "Make a key file for a server and its clients",
           .operands = "FILE",
           .footer = "Only you can read the file. Give it to fargpud and to each client with --key-file.",
+          .examples = {"fargpu keygen cluster.key"},
           .run = keygen};
 }
 

@@ -3,14 +3,18 @@
 
 int main(int argc, char** argv) {
   using namespace fargpu;
-  return run_command_line(argc, argv, {.name = "fargpu", .summary = "Runs CUDA programs on the GPUs of other nodes"},
-                          {
-                              tools::run_command(),
-                              tools::check_command(),
-                              tools::bandwidth_command(),
-                              tools::smi_command(),
-                              tools::doctor_command(),
-                              tools::memtest_command(),
-                              tools::keygen_command(),
-                          });
+  return run_command_line(
+      argc, argv,
+      {.name = "fargpu",
+       .summary = "Runs CUDA programs on the GPUs of other nodes",
+       .examples = {"fargpu run --servers gpu1 --key-file cluster.key -- ./program", "fargpu doctor --help"}},
+      {
+          tools::run_command(),
+          tools::check_command(),
+          tools::bandwidth_command(),
+          tools::smi_command(),
+          tools::doctor_command(),
+          tools::memtest_command(),
+          tools::keygen_command(),
+      });
 }

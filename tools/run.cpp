@@ -79,6 +79,8 @@ Command run_command() {
           .options = options,
           .operands = "[--] PROGRAM [ARGS...]",
           .footer = tuning_help(),
+          .examples = {"fargpu run --servers gpu1,gpu2/0 --key-file cluster.key -- python train.py",
+                       "fargpu run --emulate --report -- ./program"},
           .run = run};
 }
 

@@ -131,6 +131,7 @@ Command smi_command() {
   return {.name = "smi",
           .summary = "Show the servers' GPUs, their load and their processes",
           .options = server_options(),
+          .examples = {"fargpu smi --servers gpu1,gpu2 --key-file cluster.key"},
           .run = smi};
 }
 

@@ -120,6 +120,7 @@ Command bandwidth_command() {
   return {.name = "bandwidth",
           .summary = "Measure copies, call latency, the bare link and the server's PCIe",
           .options = options,
+          .examples = {"fargpu bandwidth --servers gpu1 --plot gpu1.svg", "fargpu bandwidth --servers gpu1 --tune"},
           .run = run_bandwidth};
 }
 
