@@ -14,6 +14,7 @@ add_subdirectory(server)
 add_subdirectory(emulator)
 add_subdirectory(tools)
 add_subdirectory(examples)
+add_subdirectory(packaging)
 
 enable_testing()
 add_subdirectory(tests)

@@ -5,6 +5,7 @@ system_packages=(
   cmake
   g++
   git
+  help2man
   ibverbs-providers
   iproute2
   libboost-dev

@@ -1,0 +1,117 @@
+"""Installs and packs the build, and uses each result outside the checkout. Arguments: the build folder."""
+
+import gzip
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import unittest
+from contextlib import contextmanager
+from pathlib import Path
+
+BUILD = Path(sys.argv.pop(1)).resolve()
+BARE = {"PATH": "/usr/bin:/bin"}
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), text=True, capture_output=True, timeout=100, **options)
+    assert done.returncode == 0, f"{command}: {done.stdout}{done.stderr}"
+    return done.stdout
+
+
+@contextmanager
+def daemon(program, cache):
+    command = [program, "--emulate", "--listen", "127.0.0.1:0", "--cache-dir", cache]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=BARE) as process:
+        try:
+            yield next(found[0] for line in process.stderr if (found := re.search(r"127\.0\.0\.1:\d+", line)))
+        finally:
+            process.kill()
+
+
+class Packages(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        folder = tempfile.TemporaryDirectory()
+        cls.addClassCleanup(folder.cleanup)
+        cls.top = Path(folder.name)
+        cls.top.chmod(0o755)
+        cls.program = shutil.copy(BUILD / "bin/vector_add", cls.top)
+        cls.expected = run(BUILD / "bin/fargpu", "run", "--emulate", "--", cls.program)
+        run("cmake", "--install", BUILD, "--prefix", cls.top / "first")
+        cls.tree = (cls.top / "first").rename(cls.top / "moved here")
+        run("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", cls.top / "packages")
+
+    def assert_runs(self, fargpu, *options):
+        unprivileged = {"user": 65534, "group": 65534} if os.geteuid() == 0 else {}
+        output = run(fargpu, "run", *options, "--", self.program, env=BARE, cwd="/", **unprivileged)
+        self.assertEqual(output, self.expected)
+
+    def commands(self):
+        listing = run(self.tree / "bin/fargpu", "--help").partition("Commands:")[2].partition("\n\n")[0]
+        return re.findall(r"^  ([a-z]+)", listing, re.MULTILINE)
+
+    def test_a_moved_tree_runs_a_program(self):
+        self.assert_runs(self.tree / "bin/fargpu", "--emulate")
+
+    def test_the_tarball_runs_a_program(self):
+        (tarball,) = (self.top / "packages").glob("*.tar.gz")
+        run("tar", "-xf", tarball, "-C", self.top)
+        self.assert_runs(self.top / tarball.name.removesuffix(".tar.gz") / "bin/fargpu", "--emulate")
+
+    def test_the_client_package_alone_runs_a_program_on_the_server_package(self):
+        for node, packages in {"client": ["client"], "server": ["client", "server"]}.items():
+            for package in packages:
+                (file,) = (self.top / "packages").glob(f"fargpu-{package}_*.deb")
+                run("dpkg-deb", "--extract", file, self.top / node)
+        self.assertEqual(list((self.top / "client").rglob("fargpu-worker")), [])
+        with daemon(self.top / "server/usr/bin/fargpud", self.top / "cache") as address:
+            self.assert_runs(self.top / "client/usr/bin/fargpu", "--servers", address)
+
+    def test_binaries_need_only_the_tree_and_the_c_library(self):
+        binaries = [path for path in self.tree.rglob("*") if path.is_file() and path.read_bytes()[:4] == b"\x7fELF"]
+        self.assertGreater(len(binaries), 10)
+        allowed = {path.name for path in binaries} | {"libc.so.6", "libm.so.6", "ld-linux-x86-64.so.2"}
+        for path in binaries:
+            dynamic = run("readelf", "--dynamic", path)
+            self.assertLessEqual(set(re.findall(r"\(NEEDED\).*\[(.*)\]", dynamic)), allowed, path)
+            for folders in re.findall(r"\(R(?:UN)?PATH\).*\[(.*)\]", dynamic):
+                self.assertRegex(folders, r"^(\$ORIGIN[^:]*:?)+$", path)
+                self.assertFalse(folders.endswith(":"), path)
+
+    def test_nothing_shadows_the_driver(self):
+        self.assertEqual(list((self.tree / "lib").glob("*.so*")), [])
+
+    def test_each_command_has_examples_a_version_and_a_page(self):
+        self.assertIn("run", self.commands())
+        for words in [["fargpud"], ["fargpu"], *(["fargpu", command] for command in self.commands())]:
+            command = [self.tree / "bin" / words[0], *words[1:]]
+            self.assertRegex(run(*command, "--help"), rf"Examples:\n  .*{' '.join(words)}")
+            self.assertRegex(run(*command, "--version"), rf"^{words[0]} \d+\.\d+\.\d+\n$")
+            (page,) = (self.tree / "share/man").glob(f"man?/{'-'.join(words)}.?.gz")
+            self.assertIn(".SH EXAMPLES", gzip.decompress(page.read_bytes()).decode())
+
+    def complete(self, *words):
+        script = 'source "$0"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _fargpu; echo "${COMPREPLY[*]}"'
+        completion = self.tree / "share/bash-completion/completions/fargpu"
+        return run("bash", "-c", script, completion, self.tree / "bin" / words[0], *words[1:]).split()
+
+    def test_bash_completes_commands_and_options(self):
+        self.assertEqual(self.complete("fargpu", ""), self.commands())
+        self.assertEqual(self.complete("fargpu", "run", "--serv"), ["--servers"])
+        self.assertEqual(self.complete("fargpud", "--lis"), ["--listen"])
+        self.assertEqual(self.complete("fargpu", "run", "--", "ls", "--serv"), [])
+
+    def test_the_example_settings_are_valid(self):
+        run(self.tree / "bin/fargpud", "--config", self.tree / "share/fargpu/fargpud.toml", "--check")
+
+    def test_each_linked_library_has_its_licence(self):
+        documents = self.tree / "share/doc/fargpu"
+        named = re.findall(r"`(.*)`", (documents / "NOTICE").read_text())
+        self.assertCountEqual([path.name for path in (documents / "licences").iterdir()], named)
+
+
+if __name__ == "__main__":
+    unittest.main()

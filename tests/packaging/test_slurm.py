@@ -1,0 +1,169 @@
+"""Runs jobs under a real Slurm, in network and host-name namespaces of its own. Arguments: the build folder."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import unittest
+from pathlib import Path
+
+BUILD = Path(sys.argv[1]).resolve()
+SKIPPED = 77
+SERVER = "127.0.0.1:8308"
+
+SLURM_CONF = """
+ClusterName=test
+SlurmctldHost=localhost
+SlurmUser=root
+AuthInfo=socket={top}/munge.socket
+StateSaveLocation={top}/state
+SlurmdSpoolDir={top}/spool
+SlurmctldPidFile={top}/slurmctld.pid
+SlurmdPidFile={top}/slurmd.pid
+ProctrackType=proctrack/linuxproc
+MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+ReturnToService=2
+NodeName=localhost CPUs=8
+PartitionName=all Nodes=ALL Default=YES
+Licenses=rgpu:1,other:4
+PrologSlurmctld={hook}
+Prolog={hook}
+TaskProlog={hook}
+Epilog={hook}
+EpilogSlurmctld={hook}
+"""
+
+FARGPUD_TOML = """
+listen = "{server}"
+emulate = 1
+cache_dir = "{top}/cache"
+
+[tenants.slurm]
+key_file = "{top}/slurm.key"
+operator = true
+
+[tenants.jobs]
+key_file = "{top}/jobs.key"
+needs_lease = true
+"""
+
+JOB = """#!/bin/sh
+echo "servers: $FARGPU_SERVERS"
+{fargpu} run -- {top}/vector_add && echo computed
+while [ ! -e {top}/jobs/$SLURM_JOB_ID.release ]; do sleep 0.1; done
+"""
+
+
+def run(*command, check=True, **options):
+    done = subprocess.run(list(map(str, command)), text=True, capture_output=True, timeout=60, **options)
+    assert done.returncode == 0 or not check, f"{command}: {done.stdout}{done.stderr}"
+    return done
+
+
+class Slurm(unittest.TestCase):
+    def setUp(self):
+        self.top = top = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        top.chmod(0o755)
+        run("cmake", "--install", BUILD, "--prefix", top / "usr")
+        shutil.copy(BUILD / "bin/vector_add", top)
+        self.fargpu = top / "usr/bin/fargpu"
+        for key in ("slurm", "jobs", "munge"):
+            run(self.fargpu, "keygen", top / f"{key}.key")
+        (top / "jobs.key").chmod(0o644)
+        for folder in ("state", "spool", "jobs"):
+            (top / folder).mkdir()
+        (top / "jobs").chmod(0o777)
+        names = {"top": top, "hook": top / "usr/bin/fargpu-slurm-hook", "server": SERVER, "fargpu": self.fargpu}
+        for file, content in {"slurm.conf": SLURM_CONF, "fargpud.toml": FARGPUD_TOML, "job": JOB}.items():
+            (top / file).write_text(content.format(**names))
+        (top / "fargpu.conf").write_text(
+            f"servers={SERVER}\r\noperator_key={top}/slurm.key\njob_key={top}/jobs.key\nstate={top}/variables\n"
+        )
+        os.environ["SLURM_CONF"] = str(top / "slurm.conf")
+
+        self.start(top / "usr/bin/fargpud", "--config", top / "fargpud.toml")
+        files = [
+            f"--{name}={top}/munge.{name.split('-')[0]}" for name in ("socket", "key-file", "pid-file", "seed-file")
+        ]
+        self.start("munged", "--foreground", "--force", *files)
+        self.until(lambda: (top / "munge.socket").exists())
+        self.start("slurmctld", "-D")
+        self.start("slurmd", "-D")
+        self.addCleanup(self.cancel_all)
+
+    def start(self, *command):
+        log = self.enterContext((self.top / f"{Path(command[0]).name}.log").open("w"))
+        process = self.enterContext(subprocess.Popen(command, stdout=log, stderr=log))
+        self.addCleanup(process.kill)
+
+    def cancel_all(self):
+        run("scancel", "--partition=all")
+        self.until(lambda: not run("squeue", "--noheader").stdout)
+
+    def until(self, condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            if time.monotonic() > deadline:
+                logs = [*self.top.glob("*.log"), *self.top.glob("jobs/*.out")]
+                self.fail("".join(f"\n== {log.name}\n{log.read_text()}" for log in logs))
+            time.sleep(0.1)
+
+    def submit(self, *options):
+        command = ["sbatch", "--parsable", f"--output={self.top}/jobs/%j.out", *options, self.top / "job"]
+        return run(*command, user=65534, group=65534, cwd="/").stdout.strip()
+
+    def output(self, job):
+        file = self.top / f"jobs/{job}.out"
+        return file.read_text() if file.exists() else ""
+
+    def state(self, job):
+        return run("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T %r").stdout.strip()
+
+    def leases(self):
+        status = run(self.fargpu, "status", "--json", "--servers", SERVER, "--key-file", self.top / "slurm.key")
+        return json.loads(status.stdout)["leases"]
+
+    def test_jobs_take_turns_on_one_gpu(self):
+        first = self.submit("--licenses=rgpu:1")
+        self.until(lambda: "computed" in self.output(first))
+        self.assertIn(f"servers: {SERVER}/0\n", self.output(first))
+        self.assertEqual(len(self.leases()), 1)
+
+        second = self.submit("--licenses=other:2,rgpu")
+        self.until(lambda: self.state(second) == "PENDING Licenses")
+
+        # A job that asked for no GPU runs meanwhile, and the jobs' key gives it none.
+        bystander = self.submit()
+        self.until(lambda: "servers: \n" in self.output(bystander))
+        keyed = ["--servers", SERVER, "--key-file", self.top / "jobs.key"]
+        refused = run(self.fargpu, "run", *keyed, "--", self.top / "vector_add", check=False)
+        self.assertNotEqual(refused.returncode, 0)
+        self.assertIn("lease", refused.stderr)
+
+        (self.top / f"jobs/{first}.release").touch()
+        self.until(lambda: "computed" in self.output(second))
+        self.assertEqual(self.state(first), "COMPLETED None")
+
+        run("scancel", second)
+        self.until(lambda: not self.leases() and not list((self.top / "variables").iterdir()))
+
+
+if __name__ == "__main__":
+    os.environ["PATH"] += ":/usr/sbin"
+    if os.geteuid() != 0 or not shutil.which("slurmctld"):
+        print("This test needs root, and Debian's slurmctld, slurmd, slurm-client and munge.")
+        sys.exit(SKIPPED)
+    if sys.argv[2:] != ["inside"]:
+        os.execvp("unshare", ["unshare", "--net", "--uts", sys.executable, *sys.argv, "inside"])
+    run("hostname", "localhost")
+    run("ip", "link", "set", "lo", "up")
+    # Slurm resolves no name on a host whose only address is 127.0.0.1.
+    run("ip", "address", "add", "127.0.0.2/8", "dev", "lo")
+    unittest.main(argv=sys.argv[:1])
