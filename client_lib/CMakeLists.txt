@@ -6,3 +6,4 @@ fargpu_library(fargpu_client
           host_functions.cpp host_memory.cpp image.cpp lane_picker.cpp memory_map.cpp request.cpp session.cpp
           uploads.cpp visible_devices.cpp waits.cpp ${DRIVER_GENERATED}/driver_remote.cpp
   USES fargpu_client_admission fargpu_protocol)
+target_sources(fargpu_client PRIVATE jit.cpp)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "client_lib/jit.h"
 #include "driver_calls.h"
 
 namespace fargpu::client {
@@ -32,7 +33,7 @@ CUresult remote_kernel(Call& call, Kernel& kernel, Server& server, CUkernel& han
   if (kernel.remote[server.number] == 0) {
     CUlibrary library = nullptr;
     FARGPU_TRY(remote_library(call, *kernel.library, server, library));
-    FARGPU_TRY(remote::cuLibraryGetKernel(call, &handle, library, kernel.name.c_str()));
+    FARGPU_TRY(explain_ptx_version(server, remote::cuLibraryGetKernel(call, &handle, library, kernel.name.c_str())));
     kernel.remote[server.number] = id_of(handle);
   }
   handle = handle_of<CUkernel>(kernel.remote[server.number]);
@@ -66,7 +67,7 @@ CUresult find_function(Call& call, CUfunction handle, Context* context, std::sha
   CUkernel remote = nullptr;
   FARGPU_TRY(remote_kernel(call, *kernel, context->server(), remote));
   call.hints.context = context;
-  FARGPU_TRY(remote::cuKernelGetFunction(call, &handle, remote));
+  FARGPU_TRY(explain_ptx_version(context->server(), remote::cuKernelGetFunction(call, &handle, remote)));
   function = add_function(client, handle, *context, kernel->library->handle);
   if (function->kernel.expired()) kernel->functions.push_back(function);
   function->kernel = kernel;

@@ -2,8 +2,10 @@
 #include <elf.h>
 
 #include <algorithm>
+#include <cstdio>
 
-#include "client_lib/code.h"
+#include "client_lib/jit.h"
+#include "common/log.h"
 #include "protocol/admission/digest.h"
 
 namespace fargpu::client {
@@ -25,6 +27,18 @@ struct FatBinaryHeader {
   uint16_t header_size;
   uint64_t payload_size;
 };
+
+struct FatBinaryEntry {
+  uint16_t kind;
+  uint16_t version;
+  uint32_t header_size;
+  uint64_t payload_size;
+  uint32_t compressed_size;
+  uint32_t options_offset;
+  uint16_t minor;
+  uint16_t major;
+};
+constexpr uint16_t kPtxEntryKind = 1;
 
 template <class T>
 T read_at(const std::byte* start, size_t offset = 0) {
@@ -56,39 +70,34 @@ size_t elf_size(const std::byte* start) {
   return size;
 }
 
-CUresult send_parts(Call& call, const Route& route, Bytes image) {
-  for (size_t offset = 0; offset < image.size(); offset += kMiB) {
-    const Bytes part = image.subspan(offset, std::min(kMiB, image.size() - offset));
-    FARGPU_TRY(call.send(route, ImagePart::kId, Mode::kQueued, bytes_of(ImagePart{offset}), part, true));
-    if (part.size() == kMiB) call.unlocked([&] { route.server->session->flush(); });
+// A PTX version as 100 * major + minor, or 0 for other code.
+int ptx_version_of(Bytes image) {
+  if (image.size() >= sizeof(FatBinaryHeader) && starts_with(image.data(), bytes_of(kFatBinaryMagic))) {
+    int newest = 0;
+    size_t at = read_at<FatBinaryHeader>(image.data()).header_size;
+    while (at + sizeof(FatBinaryEntry) <= image.size()) {
+      const auto entry = read_at<FatBinaryEntry>(image.data(), at);
+      if (entry.header_size == 0 || entry.payload_size > image.size()) break;
+      if (entry.kind == kPtxEntryKind) newest = std::max(newest, 100 * entry.major + entry.minor);
+      at += entry.header_size + entry.payload_size;
+    }
+    return newest;
   }
-  return CUDA_SUCCESS;
+  // Only comments come before the directive.
+  const std::string_view start = Decoder::as_text(image.first(std::min(image.size(), 4 * kKiB)));
+  const size_t at = start.find(".version");
+  int major = 0;
+  int minor = 0;
+  // NOLINTNEXTLINE(cert-err34-c): the widths keep both in range.
+  if (at != std::string_view::npos)
+    std::sscanf(std::string(start.substr(at, 32)).c_str(), ".version %2d.%2d", &major, &minor);
+  return 100 * major + minor;
 }
 
-void write_back(Decoder& outputs, const JitOptions& options) {
-  struct Log {
-    char* buffer = nullptr;
-    size_t room = 0;
-  } logs[2];
-  for (size_t i = 0; i < options.names.size(); ++i) {
-    const CUjit_option name = options.names[i];
-    const auto value = outputs.get<uint64_t>();
-    Log& log = logs[name >= CU_JIT_ERROR_LOG_BUFFER ? 1 : 0];
-    if (name == CU_JIT_INFO_LOG_BUFFER || name == CU_JIT_ERROR_LOG_BUFFER) {
-      log.buffer = static_cast<char*>(options.values[i]);
-      continue;
-    }
-    if (name == CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES || name == CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES) {
-      log.room = static_cast<uint32_t>(address_of(options.values[i]));
-    }
-    // Only what the driver changed is written, as the program's array may be constant.
-    if (value != address_of(options.values[i])) options.values[i] = pointer_to(value);
-  }
-  for (const Log& log : logs) {
-    const std::string_view words = outputs.get_text();
-    if (log.buffer != nullptr && log.room != 0) log.buffer[words.copy(log.buffer, log.room - 1)] = '\0';
-  }
-}
+// The driver compiles a library when it is first used, so the call that fails no longer has the image.
+int newest_ptx_sent = 0;  // Under Client::mutex.
+
+void note_ptx_version(Bytes image) { newest_ptx_sent = std::max(newest_ptx_sent, ptx_version_of(image)); }
 
 }  // namespace
 
@@ -110,27 +119,49 @@ std::vector<JitOption> JitOptions::on_wire() const {
   return options;
 }
 
+CUresult send_image_parts(Call& call, const Route& route, Bytes image) {
+  note_ptx_version(image);
+  for (size_t offset = 0; offset < image.size(); offset += kMiB) {
+    const Bytes part = image.subspan(offset, std::min(kMiB, image.size() - offset));
+    FARGPU_TRY(call.send(route, ImagePart::kId, Mode::kQueued, bytes_of(ImagePart{offset}), part, true));
+    if (part.size() == kMiB) call.unlocked([&] { route.server->session->flush(); });
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult explain_ptx_version(const Server& server, CUresult status) {
+  static constinit std::atomic_flag explained;
+  if (status != CUDA_ERROR_UNSUPPORTED_PTX_VERSION || explained.test_and_set()) return status;
+  // By the PTX manual's history of releases: 8.0 came with CUDA 12.0, and 8.5 lasted for two.
+  const int cuda = newest_ptx_sent + 400 + (newest_ptx_sent > 805 && newest_ptx_sent < 900 ? 1 : 0);
+  log("the program has PTX from {}, and the driver of the server {} is for CUDA {}.{}; update that driver, or build "
+      "with -arch for the server's GPU",
+      newest_ptx_sent != 0 ? text("CUDA {}.{}", cuda / 100, cuda % 100) : "a newer CUDA", server.session->name(),
+      server.driver_version / 1000, server.driver_version % 1000 / 10);
+  return status;
+}
+
 CUresult load_image(Call& call, const Route& route, Bytes image, bool as_library, const JitOptions& options,
                     HandleId& handle) {
   if (image.size() > kMaxImage) return CUDA_ERROR_INVALID_IMAGE;
-  if (options.names.size() > kMaxArray / sizeof(JitOption)) return CUDA_ERROR_INVALID_VALUE;
   const std::vector<JitOption> sent = options.on_wire();
   const Bytes tail = std::as_bytes(std::span(sent));
   LoadImage message{{}, 1, as_library ? 1U : 0U};
   CUresult status = CUDA_ERROR_FILE_NOT_FOUND;
   if (image.size() >= kCachedImage) {
+    note_ptx_version(image);
     call.unlocked([&] { message.digest = sha256(image); });
     status = call.send(route, Mode::kBlocking, message, tail);
   }
   if (status == CUDA_ERROR_FILE_NOT_FOUND) {
     message.from_cache = 0;
-    FARGPU_TRY(send_parts(call, route, image));
+    FARGPU_TRY(send_image_parts(call, route, image));
     status = call.send(route, Mode::kBlocking, message, tail);
   }
   if (!call.answered() || call.outputs().empty()) return status;
   handle = call.outputs().get<HandleId>();
-  write_back(call.outputs(), options);
-  return status;
+  JitOutputs(options).take(call.outputs());
+  return explain_ptx_version(*route.server, status);
 }
 
 }  // namespace fargpu::client

@@ -32,7 +32,13 @@ std::optional<int> number_from_environment(const char* name, int fallback, int l
   return std::nullopt;
 }
 
+std::optional<int> driver_version_setting() {
+  static const auto version = number_from_environment("FARGPU_EMULATOR_DRIVER_VERSION", 0, 99990);
+  return version;
+}
+
 CUresult initialize() {
+  if (!driver_version_setting()) return CUDA_ERROR_INVALID_VALUE;
   const auto count = number_from_environment("FARGPU_EMULATOR_DEVICES", 1, kMaxDevices);
   const auto idling = number_from_environment("FARGPU_EMULATOR_IDLE", 0, 1);
   const auto stuck = number_from_environment("FARGPU_EMULATOR_STUCK_BIT", -1, INT_MAX);
@@ -72,6 +78,7 @@ CUdevice device_at(std::string_view address) {
 
 }  // namespace
 
+int played_driver_version() { return driver_version_setting().value_or(0); }
 int device_count() { return devices; }
 bool idle_mode() { return idle; }
 void check_device(CUdevice device, CUresult otherwise) { require(device >= 0 && device < devices, otherwise); }
@@ -86,7 +93,7 @@ CUresult cuInit(unsigned flags) {
 
 CUresult cuDriverGetVersion(int* version) {
   if (version == nullptr) return CUDA_ERROR_INVALID_VALUE;
-  *version = CUDA_VERSION;
+  *version = played_driver_version() != 0 ? played_driver_version() : CUDA_VERSION;
   return CUDA_SUCCESS;
 }
 

@@ -38,6 +38,9 @@ constexpr int pci_bus_of(CUdevice device) { return device + 1; }
 // Nothing for a number that is not an attribute.
 std::optional<int> device_attribute(CUdevice device, int attribute);
 
+// FARGPU_EMULATOR_DRIVER_VERSION, or 0.
+int played_driver_version();
+
 // FARGPU_EMULATOR_IDLE: kernels do not run, and nor do copies and memsets of more than kSmallCopy bytes.
 bool idle_mode();
 inline constexpr size_t kSmallCopy = 64 * kKiB;

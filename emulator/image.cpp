@@ -1,10 +1,12 @@
 #include "emulator/image.h"
 
 #include <fcntl.h>
+#include <lz4.h>
 #include <sys/stat.h>
 #include <zstd.h>
 
 #include <chrono>
+#include <cstdio>
 #include <cstring>
 
 #include "common/fd.h"
@@ -15,7 +17,7 @@
 namespace fargpu::emulator {
 namespace {
 
-// Layouts as nvcc 13 writes them.
+// Layouts as nvcc 12 and 13 write them.
 struct Wrapper {
   uint32_t magic;
   uint32_t version;
@@ -38,6 +40,8 @@ struct EntryHeader {
   uint32_t options_offset;
   uint32_t code_version;
   uint32_t architecture;
+  std::array<uint64_t, 3> unused;
+  uint64_t plain_size;  // If it is compressed.
 };
 
 constexpr std::string_view kWrapperMagic = "\xb1\x43\x62\x46";
@@ -65,16 +69,15 @@ std::string_view part(std::string_view bytes, size_t offset, size_t size) {
   return bytes.substr(offset, size);
 }
 
-[[noreturn]] void refuse_without_ptx() {
-  log("the emulator needs PTX for compute_{0} or older, and this image has none; build with -arch=sm_{0}",
-      kArchitecture);
-  refuse(CUDA_ERROR_NO_BINARY_FOR_GPU);
-}
-
-std::string decompress(std::string_view packed) {
+// nvcc 12 compresses with LZ4, and nvcc 13 with zstd.
+std::string decompress(std::string_view packed, size_t plain_size) {
   if (!packed.starts_with(kZstdMagic)) {
-    log("the emulator reads only zstd-compressed PTX; build with nvcc 13, or with -no-compress");
-    refuse(CUDA_ERROR_NO_BINARY_FOR_GPU);
+    require(plain_size <= kLargestPtx && packed.size() <= kLargestPtx, CUDA_ERROR_INVALID_IMAGE);
+    std::string plain(plain_size, '\0');
+    const auto room = static_cast<int>(plain_size);
+    require(LZ4_decompress_safe(packed.data(), plain.data(), static_cast<int>(packed.size()), room) == room,
+            CUDA_ERROR_INVALID_IMAGE);
+    return plain;
   }
   const auto size = ZSTD_getFrameContentSize(packed.data(), packed.size());
   require(size <= kLargestPtx, CUDA_ERROR_INVALID_IMAGE);
@@ -83,8 +86,8 @@ std::string decompress(std::string_view packed) {
   return plain;
 }
 
-// The PTX for the newest architecture that the device can run.
-std::string best_ptx(std::string_view image) {
+// The PTX for the newest architecture up to `newest`, or none.
+std::string best_ptx(std::string_view image, uint32_t newest = kArchitecture) {
   const auto header = read<FatHeader>(image);
   EntryHeader best{};
   std::string_view code;
@@ -92,14 +95,14 @@ std::string best_ptx(std::string_view image) {
     const auto entry = read<EntryHeader>(rest);
     require(entry.header_size >= sizeof entry, CUDA_ERROR_INVALID_IMAGE);
     const std::string_view payload = part(rest, entry.header_size, entry.size);
-    if (entry.kind == kPtxEntry && entry.architecture <= kArchitecture && entry.architecture > best.architecture) {
+    if (entry.kind == kPtxEntry && entry.architecture <= newest && entry.architecture > best.architecture) {
       best = entry;
       code = payload;
     }
     rest.remove_prefix(entry.header_size + entry.size);
   }
-  if (code.empty()) refuse_without_ptx();
-  return best.compressed_size == 0 ? std::string(code) : decompress(part(code, 0, best.compressed_size));
+  return best.compressed_size == 0 ? std::string(code)
+                                   : decompress(part(code, 0, best.compressed_size), best.plain_size);
 }
 
 // An image in memory comes without its size.
@@ -117,65 +120,112 @@ void** find_option(const JitOptions& options, CUjit_option name) {
   return nullptr;
 }
 
-// The size option brings the buffer's capacity in, and takes the message's length out.
-void write_log(const JitOptions& options, CUjit_option buffer_name, CUjit_option size_name, std::string_view message) {
-  void** buffer = find_option(options, buffer_name);
-  void** size = find_option(options, size_name);
-  if (buffer == nullptr || size == nullptr || *buffer == nullptr) return;
-  const auto capacity = static_cast<unsigned>(address_of(*size));
-  if (capacity == 0) return;
+// The size option brings the buffer's capacity in, and takes the message's length out. Returns whether there is a log.
+bool write_log(const JitOptions& options, bool of_errors, std::string_view message) {
+  void** buffer = find_option(options, of_errors ? CU_JIT_ERROR_LOG_BUFFER : CU_JIT_INFO_LOG_BUFFER);
+  const unsigned capacity = (options.rooms != nullptr ? *options.rooms : log_rooms(options))[of_errors ? 1 : 0];
+  if (buffer == nullptr || *buffer == nullptr || capacity == 0) return false;
   auto* letters = static_cast<char*>(*buffer);
   const size_t length = message.copy(letters, capacity - 1);
   letters[length] = '\0';
-  *size = pointer_to(length);
+  *find_option(options, of_errors ? CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES : CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES) =
+      pointer_to(length);
+  return true;
+}
+
+// A driver reads the PTX of its own CUDA and older. Unless it plays a given driver, the emulator tries any.
+bool too_new_for_driver(const std::string& source) {
+  int major = 0;
+  int minor = 0;
+  // NOLINTNEXTLINE(cert-err34-c): the widths keep both in range.
+  std::sscanf(source.substr(source.find(".version"), 32).c_str(), ".version %2d.%2d", &major, &minor);
+  // PTX 8.0 came with CUDA 12.0, and 8.5 lasted for two.
+  const int cuda = 1000 * (major + 4) + 10 * (major == 8 && minor > 5 ? minor + 1 : minor);
+  return played_driver_version() != 0 && cuda > played_driver_version();
 }
 
 std::shared_ptr<const ptx::Program> compile(std::string_view image, const JitOptions& options) {
+  check_jit_options(options);
+  return compile_ptx(ptx_of(image, options), options, ptx::Linking::kOpen);
+}
+
+}  // namespace
+
+void check_jit_options(const JitOptions& options) {
   require(options.count == 0 || (options.names != nullptr && options.values != nullptr));
   for (unsigned i = 0; i < options.count; ++i) require(static_cast<unsigned>(options.names[i]) < CU_JIT_NUM_OPTIONS);
+}
+
+LogRooms log_rooms(const JitOptions& options) {
+  const auto room = [&](CUjit_option name) {
+    void** size = find_option(options, name);
+    return size != nullptr ? static_cast<unsigned>(address_of(*size)) : 0;
+  };
+  return {room(CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES), room(CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES)};
+}
+
+bool is_device_runtime_library(std::string_view image) {
+  if (!image.starts_with(kFatMagic) || !best_ptx(image).empty()) return false;
+  return best_ptx(image, UINT32_MAX).find(".visible .func (.param .b32 func_retval0) __cudaCDP2Malloc(") !=
+         std::string::npos;
+}
+
+std::string ptx_of(std::string_view image, const JitOptions& options) {
   const Unlocked unlocked;
-  const auto start = std::chrono::steady_clock::now();
-  if (image.starts_with(kElfMagic)) refuse_without_ptx();
-  std::string source = image.starts_with(kFatMagic) ? best_ptx(image) : std::string(image);
+  const bool is_binary = image.starts_with(kFatMagic) || image.starts_with(kElfMagic);
+  std::string source = image.starts_with(kFatMagic) ? best_ptx(image) : std::string(is_binary ? "" : image);
+  if (is_binary && source.empty()) {
+    const std::string problem =
+        text("the emulator needs PTX for compute_{0} or older, and this image has none; build with -arch=sm_{0}",
+             kArchitecture);
+    if (!write_log(options, true, problem)) log_line(problem);
+    refuse(CUDA_ERROR_NO_BINARY_FOR_GPU);
+  }
   source.resize(std::strlen(source.c_str()));
   require(source.find(".version") != std::string::npos, CUDA_ERROR_INVALID_IMAGE);
+  require(!too_new_for_driver(source), CUDA_ERROR_UNSUPPORTED_PTX_VERSION);
+  return source;
+}
 
+std::shared_ptr<const ptx::Program> compile_ptx(const std::string& source, const JitOptions& options,
+                                                ptx::Linking linking) {
+  const Unlocked unlocked;
+  const auto start = std::chrono::steady_clock::now();
   std::shared_ptr<const ptx::Program> program;
   std::string errors;
   try {
-    program = ptx::Program::parse(source);
+    program = ptx::Program::parse(source, linking);
     if (program->target() > kArchitecture) {
       errors = text("the PTX is for sm_{}, and the device is sm_{}", program->target(), kArchitecture);
     }
   } catch (const ptx::SyntaxError& error) {
     errors = error.what();
   }
-  write_log(options, CU_JIT_INFO_LOG_BUFFER, CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES, "");
-  write_log(options, CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, errors);
+  write_log(options, false, "");
+  if (!write_log(options, true, errors) && !errors.empty()) log("the emulator cannot load this PTX: {}", errors);
   if (void** slot = find_option(options, CU_JIT_WALL_TIME)) {
     const float time = std::chrono::duration<float, std::milli>(std::chrono::steady_clock::now() - start).count();
     std::memcpy(static_cast<void*>(slot), &time, sizeof time);
-  }
-  if (!errors.empty() && find_option(options, CU_JIT_ERROR_LOG_BUFFER) == nullptr) {
-    log("the emulator cannot load this PTX: {}", errors);
   }
   require(errors.empty(), CUDA_ERROR_INVALID_PTX);
   return program;
 }
 
-}  // namespace
-
 std::shared_ptr<const ptx::Program> load_image(const void* image, const JitOptions& options) {
   return compile(measure(&given(static_cast<const char*>(image))), options);
 }
 
-std::shared_ptr<const ptx::Program> load_image_file(const char* path, const JitOptions& options) {
+std::string read_image_file(const char* path) {
   const Fd file(::open(&given(path), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status{};
   require(file && ::fstat(file.get(), &status) == 0 && S_ISREG(status.st_mode), CUDA_ERROR_FILE_NOT_FOUND);
   std::string image(status.st_size, '\0');
   require(::read(file.get(), image.data(), image.size()) == status.st_size, CUDA_ERROR_INVALID_IMAGE);
-  return compile(image, options);
+  return image;
+}
+
+std::shared_ptr<const ptx::Program> load_image_file(const char* path, const JitOptions& options) {
+  return compile(read_image_file(path), options);
 }
 
 }  // namespace fargpu::emulator

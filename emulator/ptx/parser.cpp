@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "emulator/ptx/decoder.h"
+#include "emulator/ptx/linkage.h"
 
 namespace fargpu::emulator::ptx {
 namespace {
@@ -28,9 +29,13 @@ class Parser {
  public:
   explicit Parser(std::string_view source) : lexer_(source), scopes_(1) {}
 
-  Module parse() {
-    header();
-    while (lexer_.peek().kind != Token::kEnd) module_item();
+  Module parse(Linking linking) {
+    do {
+      scopes_[0] = {};
+      header();
+      while (lexer_.peek().kind != Token::kEnd && !lexer_.at(".version")) module_item();
+    } while (lexer_.peek().kind != Token::kEnd);
+    if (linking == Linking::kComplete) linkage_.check_complete(module_);
     return std::move(module_);
   }
 
@@ -42,7 +47,9 @@ class Parser {
     do {
       const std::string_view target = lexer_.name();
       if (!target.starts_with("sm_") && !target.starts_with("compute_")) continue;
-      std::from_chars(target.data() + target.find('_') + 1, target.data() + target.size(), module_.target);
+      int number = 0;
+      std::from_chars(target.data() + target.find('_') + 1, target.data() + target.size(), number);
+      module_.target = std::max(module_.target, number);
     } while (lexer_.accept(","));
     if (module_.target <= 0) lexer_.fail(".target names no architecture");
     if (lexer_.accept(".address_size")) lexer_.expect("64");
@@ -71,10 +78,10 @@ class Parser {
       lexer_.expect(";");
       return;
     }
-    for (const char* linkage : {".extern", ".visible", ".weak", ".common"}) lexer_.accept(linkage);
+    const Visibility visibility = parse_visibility(lexer_);
     if (lexer_.at(".entry") || lexer_.at(".func")) {
-      function(lexer_.next().spelling == ".entry");
-    } else if (!variables(nullptr)) {
+      function(lexer_.next().spelling == ".entry", visibility);
+    } else if (!variables(nullptr, visibility)) {
       lexer_.expected("a declaration");
     }
   }
@@ -87,7 +94,7 @@ class Parser {
     return found->second.value;
   }
 
-  bool variables(Body* body) {
+  bool variables(Body* body, Visibility visibility) {
     const std::string_view space = lexer_.peek().spelling;
     const bool in_frame = body != nullptr && (space == ".local" || space == ".param");
     const bool in_registers = body != nullptr && space == ".reg";
@@ -106,33 +113,46 @@ class Parser {
         symbols[declarator.name] = place_in_frame(*body, declarator.size, element.alignment);
         if (space == ".local") body->kernel.local_bytes += declarator.size;
       } else if (space == ".shared") {
-        symbols[declarator.name] = {Symbol::kShared, module_.shared_variables.size()};
-        module_.shared_variables.push_back({declarator.size, element.alignment, declarator.size == 0});
+        shared_variable(declarator, element, declarator.size != 0 ? visibility : Visibility::kLocal);
       } else {
-        module_variable(declarator, element, space == ".const");
+        module_variable(declarator, element, space == ".const", visibility);
       }
     } while (lexer_.accept(","));
     lexer_.expect(";");
     return true;
   }
 
+  // The symbol that a name has in `scope`, which is `fresh` if this is its first declaration in any unit.
+  Symbol declare(Scope& scope, std::string_view name, Visibility visibility, Symbol fresh) {
+    auto found = scope.symbols.find(name);
+    if (found == scope.symbols.end())
+      found = scope.symbols.emplace(name, linkage_.declare(name, visibility, fresh)).first;
+    if (found->second.kind != fresh.kind) lexer_.fail(text("{} is declared twice", quoted(name)));
+    return found->second;
+  }
+
+  void shared_variable(const Declarator& declarator, const Element& element, Visibility visibility) {
+    const Symbol fresh{Symbol::kShared, module_.shared_variables.size()};
+    if (declare(scopes_.back(), declarator.name, visibility, fresh).value != fresh.value) return;
+    module_.shared_variables.push_back({declarator.size, element.alignment, declarator.size == 0});
+  }
+
   // A variable may be declared before it is defined, and its initializer may name it.
-  void module_variable(Declarator& declarator, const Element& element, bool constant) {
-    const auto [found, fresh] =
-        scopes_.back().symbols.try_emplace(declarator.name, Symbol{Symbol::kVariable, module_.variables.size()});
-    const Symbol symbol = found->second;
-    if (symbol.kind != Symbol::kVariable) lexer_.fail(text("{} is declared twice", quoted(declarator.name)));
-    if (fresh) {
+  void module_variable(Declarator& declarator, const Element& element, bool constant, Visibility visibility) {
+    const Symbol fresh{Symbol::kVariable, module_.variables.size()};
+    const size_t index = declare(scopes_.back(), declarator.name, visibility, fresh).value;
+    if (index == fresh.value) {
       module_.variables.emplace_back();
       module_.initializers.emplace_back();
     }
-    if (lexer_.accept("=")) {
-      module_.initializers[symbol.value] =
-          parse_initializer(lexer_, element.type, declarator, scopes_[0].symbols, module_);
-    }
-    Variable& variable = module_.variables[symbol.value];
-    variable = {std::string(declarator.name), std::max(variable.size, declarator.size), element.alignment, constant,
-                element.managed};
+    const bool counts = linkage_.define(lexer_, declarator.name, visibility);
+    Initializer initializer;
+    if (lexer_.accept("="))
+      initializer = parse_initializer(lexer_, element.type, declarator, scopes_[0].symbols, module_);
+    if (counts) module_.initializers[index] = std::move(initializer);
+    Variable& variable = module_.variables[index];
+    variable = {std::string(declarator.name), std::max(variable.size, declarator.size),
+                std::max(variable.alignment, element.alignment), constant, variable.managed || element.managed};
   }
 
   Symbol place_in_frame(Body& body, size_t size, size_t alignment) {
@@ -183,27 +203,27 @@ class Parser {
     }
   }
 
-  void function(bool is_kernel) {
+  void function(bool is_kernel, Visibility visibility) {
     Body body(module_, is_kernel);
     scopes_.emplace_back();
     if (!is_kernel) body.function.signature.results = parameters(body);
     const std::string_view name = lexer_.name();
     body.function.name = body.kernel.name = name;
-    if (scopes_[0].symbols.try_emplace(name, Symbol{Symbol::kFunction, module_.functions.size()}).second) {
-      module_.functions.emplace_back().name = name;
-    }
-    const size_t index = function_index(name);
+    const size_t index = declare(scopes_[0], name, visibility, {Symbol::kFunction, module_.functions.size()}).value;
+    if (index == module_.functions.size()) module_.functions.emplace_back().name = name;
     body.function.signature.arguments = parameters(body);
     tuning(body.kernel);
     if (!lexer_.accept(";")) {
-      if (!module_.functions[index].code.empty()) lexer_.fail(text("{} is defined twice", quoted(name)));
+      const bool first = module_.functions[index].code.empty();
+      if (!first && visibility == Visibility::kLocal) lexer_.fail(text("{} is defined twice", quoted(name)));
+      const bool counts = linkage_.define(lexer_, name, visibility);
       block(body);
       body.decoder.decode({.opcode = "ret"});
       for (const LabelUse& use : body.decoder.label_uses)
         syntax_error(use.line, text("{} is not a label", quoted(use.name)));
       body.function.address_taken = module_.functions[index].address_taken;
-      module_.functions[index] = std::move(body.function);
-      if (is_kernel) {
+      if (first || counts) module_.functions[index] = std::move(body.function);
+      if (first && is_kernel) {
         module_.kernels.push_back(std::move(body.kernel));
         module_.entries.push_back({index});
       }
@@ -226,7 +246,7 @@ class Parser {
         statement(body);
       } else if (!annotation()) {
         lexer_.accept(".extern");
-        if (!variables(&body)) lexer_.expected("a declaration");
+        if (!variables(&body, Visibility::kLocal)) lexer_.expected("a declaration");
       }
     }
     for (size_t i = unresolved; i < uses.size(); ++i) {
@@ -363,6 +383,7 @@ class Parser {
 
   Lexer lexer_;
   Module module_;
+  Linkage linkage_;
   std::vector<Scope> scopes_;
   std::vector<Family> families_;
   Statement statement_;  // Reused for its storage.
@@ -370,6 +391,6 @@ class Parser {
 
 }  // namespace
 
-Module parse_module(std::string_view source) { return Parser(source).parse(); }
+Module parse_module(std::string_view source, Linking linking) { return Parser(source).parse(linking); }
 
 }  // namespace fargpu::emulator::ptx

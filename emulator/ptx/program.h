@@ -86,11 +86,14 @@ struct Outcome {
   std::string detail;
 };
 
+// A source may be several units, end to end. A complete one defines all that it uses.
+enum class Linking : uint8_t { kOpen, kComplete };
+
 // A parsed module. It is immutable, so any number of threads may run its kernels at once.
 class Program {
  public:
   // Throws SyntaxError.
-  static std::shared_ptr<const Program> parse(std::string_view source);
+  static std::shared_ptr<const Program> parse(std::string_view source, Linking linking = Linking::kOpen);
 
   virtual ~Program() = default;
 

@@ -5,3 +5,4 @@ add_library(fargpu_driver OBJECT
   ${DRIVER_GENERATED}/driver_exports.cpp)
 target_link_libraries(fargpu_driver PUBLIC fargpu_client)
 target_sources(fargpu_driver PRIVATE graph_extras.cpp launch_queries.cpp stream_values.cpp)
+target_sources(fargpu_driver PRIVATE linker.cpp)

@@ -1,31 +1,15 @@
 // Modules, which belong to one context, and libraries, which belong to none.
-#include <fstream>
-#include <iterator>
-
-#include "client_lib/code.h"
+#include "client_lib/jit.h"
 #include "driver_calls.h"
 #include "interceptors/driver/entry.h"
 #include "interceptors/driver/memory.h"
+#include "protocol/linker_calls.h"
 
 namespace fargpu::client::intercept {
 namespace {
 
 using protocol::handle_of;
 using protocol::id_of;
-
-CUresult read_file(const char* path, std::string& contents) {
-  if (path == nullptr) return CUDA_ERROR_INVALID_VALUE;
-  std::ifstream file(path, std::ios::binary);
-  if (!file || (file.peek(), file.bad())) return CUDA_ERROR_FILE_NOT_FOUND;
-  contents.assign(std::istreambuf_iterator<char>(file), {});
-  return CUDA_SUCCESS;
-}
-
-CUresult jit_options(unsigned count, const CUjit_option* names, void** values, JitOptions& options) {
-  if (count != 0 && (names == nullptr || values == nullptr)) return CUDA_ERROR_INVALID_VALUE;
-  options = {{names, count}, values};
-  return CUDA_SUCCESS;
-}
 
 CUresult load_module(Call& call, CUmodule* module, Bytes image, const JitOptions& options) {
   Context* context = nullptr;
@@ -102,7 +86,7 @@ CUresult give_variable(Call& call, Context& context, HandleId owner, CUdeviceptr
 CUresult cuModuleLoadDataEx(Call& call, CUmodule* module, const void* image, unsigned numOptions, CUjit_option* options,
                             void** optionValues) {
   JitOptions jit;
-  FARGPU_TRY(jit_options(numOptions, options, optionValues, jit));
+  FARGPU_TRY(read_jit_options(numOptions, options, optionValues, jit));
   return image == nullptr ? CUDA_ERROR_INVALID_VALUE : load_module(call, module, image_at(image), jit);
 }
 
@@ -116,7 +100,7 @@ CUresult cuModuleLoadFatBinary(Call& call, CUmodule* module, const void* fatCubi
 
 CUresult cuModuleLoad(Call& call, CUmodule* module, const char* fname) {
   std::string image;
-  FARGPU_TRY(read_file(fname, image));
+  FARGPU_TRY(read_image_file(fname, image));
   return load_module(call, module, std::as_bytes(std::span(image)), {});
 }
 
@@ -160,7 +144,7 @@ CUresult cuLibraryLoadData(Call& call, CUlibrary* library, const void* code, CUj
                            void** jitOptionsValues, unsigned numJitOptions, CUlibraryOption* /*libraryOptions*/,
                            void** /*libraryOptionValues*/, unsigned /*numLibraryOptions*/) {
   JitOptions jit;
-  FARGPU_TRY(jit_options(numJitOptions, jitOptions, jitOptionsValues, jit));
+  FARGPU_TRY(read_jit_options(numJitOptions, jitOptions, jitOptionsValues, jit));
   return code == nullptr ? CUDA_ERROR_INVALID_VALUE : load_library(call, library, image_at(code), jit);
 }
 
@@ -169,8 +153,8 @@ CUresult cuLibraryLoadFromFile(Call& call, CUlibrary* library, const char* fileN
                                void** /*libraryOptionValues*/, unsigned /*numLibraryOptions*/) {
   JitOptions jit;
   std::string image;
-  FARGPU_TRY(jit_options(numJitOptions, jitOptions, jitOptionsValues, jit));
-  FARGPU_TRY(read_file(fileName, image));
+  FARGPU_TRY(read_jit_options(numJitOptions, jitOptions, jitOptionsValues, jit));
+  FARGPU_TRY(read_image_file(fileName, image));
   return load_library(call, library, std::as_bytes(std::span(image)), jit);
 }
 
@@ -195,8 +179,18 @@ CUresult cuLibraryGetKernel(Call& call, CUkernel* pKernel, CUlibrary library, co
   FARGPU_TRY(find_library(call, library, found));
   if (pKernel == nullptr || name == nullptr) return CUDA_ERROR_INVALID_VALUE;
   CUkernel kernel = nullptr;
-  FARGPU_TRY(remote::cuLibraryGetKernel(call, &kernel, library, name));
+  FARGPU_TRY(explain_ptx_version(current_server(call), remote::cuLibraryGetKernel(call, &kernel, library, name)));
   return give(pKernel, add_kernel(call, found, name, kernel));
+}
+
+CUresult cuLibraryGetUnifiedFunction(Call& call, void** fptr, CUlibrary library, const char* symbol) {
+  std::shared_ptr<Library> found;
+  FARGPU_TRY(find_library(call, library, found));
+  if (fptr == nullptr || symbol == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  const Bytes name = std::as_bytes(std::span(std::string_view(symbol).substr(0, protocol::kMaxArray)));
+  FARGPU_TRY(
+      call.send(Route(current_server(call)), Mode::kBlocking, protocol::FindUnifiedFunction{id_of(library)}, name));
+  return give(fptr, pointer_to(call.outputs().get<uint64_t>()));
 }
 
 CUresult cuLibraryGetKernelCount(Call& call, unsigned* count, CUlibrary lib) {
@@ -222,7 +216,7 @@ CUresult cuLibraryGetModule(Call& call, CUmodule* pMod, CUlibrary library) {
   Context* context = nullptr;
   FARGPU_TRY(find_library(call, library, found));
   FARGPU_TRY(call.current(context));
-  FARGPU_TRY(remote::cuLibraryGetModule(call, pMod, library));
+  FARGPU_TRY(explain_ptx_version(current_server(call), remote::cuLibraryGetModule(call, pMod, library)));
   if (pMod != nullptr) call.client.modules[id_of(*pMod)] = {context, found->handle};
   return CUDA_SUCCESS;
 }
@@ -234,7 +228,8 @@ CUresult cuLibraryGetGlobal(Call& call, CUdeviceptr* dptr, size_t* bytes, CUlibr
   FARGPU_TRY(call.current(context));
   CUdeviceptr address = 0;
   size_t size = 0;
-  FARGPU_TRY(remote::cuLibraryGetGlobal(call, &address, &size, library, name));
+  FARGPU_TRY(
+      explain_ptx_version(current_server(call), remote::cuLibraryGetGlobal(call, &address, &size, library, name)));
   return give_variable(call, *context, found->handle, address, size, dptr, bytes);
 }
 

@@ -2,7 +2,13 @@
 
 #include <fatbinary_section.h>
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
+#include <string>
+
+#include "common/bytes.h"
+#include "common/log.h"
 
 namespace fargpu::runtime {
 namespace {
@@ -15,13 +21,33 @@ struct ImageHeader {
   uint64_t payload_size;
 };
 
+// JIT options that ask for the error log.
+struct ErrorLog {
+  ErrorLog() = default;
+  ErrorLog(const ErrorLog&) = delete;
+  ErrorLog& operator=(const ErrorLog&) = delete;
+
+  std::string line() const {
+    std::string joined = words.data();
+    std::ranges::replace(joined, '\n', ' ');
+    return joined;
+  }
+
+  std::array<char, 1024> words{};
+  std::array<CUjit_option, 2> names{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
+  std::array<void*, 2> values{words.data(), pointer_to(words.size())};
+};
+
 Status load(const void* image, CUlibrary* library) {
   return cuLibraryLoadData(library, image, nullptr, nullptr, 0, nullptr, nullptr, 0);
 }
 
 // The driver loads lazily, so only asking for the module shows whether an image suits the device.
 Status load_now(const void* image, CUlibrary* library) {
-  RETURN_IF_FAILED(load(image, library));
+  // Failing is usual here, and a driver that has a log to write says nothing aloud.
+  ErrorLog unread;
+  RETURN_IF_FAILED(cuLibraryLoadData(library, image, unread.names.data(), unread.values.data(), unread.names.size(),
+                                     nullptr, nullptr, 0));
   CUmodule module = nullptr;
   const CUresult result = cuLibraryGetModule(&module, *library);
   if (result != CUDA_SUCCESS) cuLibraryUnload(*library);
@@ -48,9 +74,13 @@ Status load_relocatable(const __fatBinC_Wrapper_t& wrapper, CUlibrary* library) 
   }
   if (objects[1] == nullptr) return load(objects[0], library);
   CUlinkState linker = nullptr;
-  RETURN_IF_FAILED(cuLinkCreate(0, nullptr, nullptr, &linker));
+  ErrorLog errors;
+  RETURN_IF_FAILED(cuLinkCreate(errors.names.size(), errors.names.data(), errors.values.data(), &linker));
   const Status linked = link_and_load(linker, objects, library);
   cuLinkDestroy(linker);
+  if (const std::string line = errors.line(); !linked.ok() && !line.empty()) {
+    log("cannot link the program's device code for this GPU: {}; build it with the GPU's -arch", line);
+  }
   return linked;
 }
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "server/worker/handlers.h"
+#include "server/worker/jit_options.h"
 
 namespace fargpu::worker {
 namespace {
@@ -11,59 +12,10 @@ using namespace protocol;
 
 // The driver's limit on a kernel's parameters is 32764 bytes, so also on their number.
 constexpr size_t kMaxParameters = 32 * kKiB;
-constexpr size_t kMaxLog = kMiB;
 
 struct Layout {
   std::vector<ParameterFacts> parameters;
   size_t size = 0;
-};
-
-// The options of one load, with the log buffers moved into this process.
-class JitOptions {
- public:
-  explicit JitOptions(Decoder& input) {
-    while (!input.empty()) {
-      const auto [option, value] = input.get<JitOption>();
-      names.push_back(static_cast<CUjit_option>(option));
-      values.push_back(pointer_to(value));
-    }
-    place_log(CU_JIT_INFO_LOG_BUFFER, CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES, logs_[0]);
-    place_log(CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, logs_[1]);
-  }
-
-  // The others name symbols at the client's addresses.
-  bool portable() const {
-    return std::ranges::none_of(names, [](CUjit_option name) {
-      return (name >= CU_JIT_GLOBAL_SYMBOL_NAMES && name <= CU_JIT_GLOBAL_SYMBOL_COUNT) ||
-             (name >= CU_JIT_REFERENCED_KERNEL_NAMES && name <= CU_JIT_REFERENCED_VARIABLE_COUNT);
-    });
-  }
-
-  void give(Buffer& output) const {
-    for (size_t i = 0; i < names.size(); ++i) {
-      const bool buffer = names[i] == CU_JIT_INFO_LOG_BUFFER || names[i] == CU_JIT_ERROR_LOG_BUFFER;
-      output.put(buffer ? 0 : address_of(values[i]));
-    }
-    for (const std::string& log : logs_) output.put_text(log.substr(0, log.find('\0')));
-  }
-
-  std::vector<CUjit_option> names;
-  std::vector<void*> values;
-
- private:
-  void place_log(CUjit_option buffer, CUjit_option size, std::string& log) {
-    for (size_t i = 0; i < names.size(); ++i) {
-      if (names[i] != size) continue;
-      const size_t wanted = std::min<size_t>(static_cast<uint32_t>(address_of(values[i])), kMaxLog);
-      values[i] = pointer_to(wanted);
-      log.resize(std::max(log.size(), wanted));
-    }
-    for (size_t i = 0; i < names.size(); ++i) {
-      if (names[i] == buffer && values[i] != nullptr) values[i] = log.data();
-    }
-  }
-
-  std::array<std::string, 2> logs_;
 };
 
 CUresult add_image_part(Call& call, const ImagePart& message) {
@@ -87,12 +39,11 @@ CUresult load_image(Call& call, const LoadImage& message) {
   } else if (image.size() >= kCachedImage) {
     call.worker().images.store(image);
   }
-  // Ends PTX, and keeps the driver's look at any header inside the buffer.
-  image.resize(image.size() + 64);
+  image.resize(image.size() + kImagePadding);
 
-  const auto count = static_cast<unsigned>(options.names.size());
-  CUjit_option* names = count != 0 ? options.names.data() : nullptr;
-  void** values = count != 0 ? options.values.data() : nullptr;
+  const unsigned count = options.count();
+  CUjit_option* names = options.names();
+  void** values = options.values();
   CUlibrary library = nullptr;
   CUmodule module = nullptr;
   const CUresult status =

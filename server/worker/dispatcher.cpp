@@ -5,6 +5,7 @@
 #include "common/thread.h"
 #include "server/worker/framework_calls.h"
 #include "server/worker/libraries/calls.h"
+#include "server/worker/linker_calls.h"
 #include "transport/chunks.h"
 
 namespace fargpu::worker {
@@ -26,8 +27,8 @@ FrameReader reader_for(transport::Channel& channel, std::chrono::microseconds sp
 Dispatcher::Dispatcher(Worker& worker)
     : worker_(worker), calls_(reader_for(worker.link.channel(transport::ChannelId::kCalls), kCallSpin)) {
   for (const auto group :
-       {generated_handlers(), session_handlers(), code_handlers(), stream_handlers(), copy_handlers(),
-        framework_handlers(), nvml_handlers(), library_handlers(), probe_handlers()}) {
+       {generated_handlers(), session_handlers(), code_handlers(), linker_handlers(), stream_handlers(),
+        copy_handlers(), framework_handlers(), nvml_handlers(), library_handlers(), probe_handlers()}) {
     for (const Handler& handler : group) {
       if (!handlers_.emplace(handler.id, &handler).second) bug("two calls have one id");
     }
