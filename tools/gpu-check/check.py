@@ -7,10 +7,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from types import FrameType
 
 import results
+import samples
 import speed
 from rig import BUILD, PACKED, Command, Rig, Row, find_build, has_gpu, last_words, run
 
@@ -84,7 +86,19 @@ def main() -> int:
         "--reference", type=Path, metavar="FOLDER", help="also run the programs in its cases/ and bench/"
     )
     parser.add_argument("--pack", action="store_true", help="only copy what a GPU node needs into build/gpu-check/")
+    parser.add_argument(
+        "--samples", type=Path, nargs=2, metavar=("FOLDER", "LIST"), help="add the part samples, for these programs"
+    )
     options = parser.parse_args()
+    if options.samples:
+        folder, listed = options.samples
+        try:
+            _PARTS["samples"] = partial(samples.compare, folder.resolve(), samples.read_list(listed))
+        except (OSError, ValueError) as error:
+            parser.error(f"cannot read the list of samples: {error}")
+        _SECONDS["samples"] = 480
+    elif "samples" in options.parts:
+        parser.error("the part samples needs --samples FOLDER LIST")
     if unknown := set(options.parts) - _PARTS.keys():
         parser.error(f"there is no part named {', '.join(sorted(unknown))}")
     if options.reference and not all((options.reference / name).is_dir() for name in ("cases", "bench")):
