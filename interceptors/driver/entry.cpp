@@ -26,6 +26,15 @@ bool is_compiler(std::string_view file) {
   return file.starts_with("libnvrtc") || file.starts_with("libnvJitLink") || file.starts_with("libnvvm");
 }
 
+// What a program can use is the older of the shim's API and each server's driver. Asking connects to nothing.
+int usable_version(const Client& client) {
+  int version = CUDA_VERSION;
+  if (client.phase() == Client::Phase::kConnected) {
+    for (const Server& server : client.servers) version = std::min(version, server.driver_version);
+  }
+  return version;
+}
+
 CUresult give_known_text(const char* words, const char** output) {
   FARGPU_TRY(give(output, words));
   return words != nullptr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
@@ -65,20 +74,20 @@ CUresult cuInit(Call& call, unsigned Flags) {
   return call.client.initialise(is_compiler(file_of(call.site().caller)));
 }
 
-// What a program can use is the older of the shim's API and each server's driver. Asking connects to nothing.
-CUresult cuDriverGetVersion(Call& call, int* driverVersion) {
-  int version = CUDA_VERSION;
-  if (call.client.phase() == Client::Phase::kConnected) {
-    for (const Server& server : call.client.servers) version = std::min(version, server.driver_version);
-  }
-  return give(driverVersion, version);
-}
+CUresult cuDriverGetVersion(Call& call, int* driverVersion) { return give(driverVersion, usable_version(call.client)); }
 
-CUresult cuGetProcAddress(Call& /*call*/, const char* symbol, void** pfn, int cudaVersion, cuuint64_t flags,
+CUresult cuGetProcAddress(Call& call, const char* symbol, void** pfn, int cudaVersion, cuuint64_t flags,
                           CUdriverProcAddressQueryResult* symbolStatus) {
+  if (symbol == nullptr || pfn == nullptr || flags > CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
   // A newer minor version brings no new form of these functions that a program could not do without.
-  const bool too_new = cudaVersion / 1000 > CUDA_VERSION / 1000;
-  if (symbol == nullptr || pfn == nullptr || flags > CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM || too_new) {
+  if (const int usable = usable_version(call.client); cudaVersion / 1000 > usable / 1000) {
+    static constinit std::atomic_flag explained;
+    if (usable < CUDA_VERSION && !explained.test_and_set()) {
+      log("the program asks for the driver of CUDA {}.{}, and a server's is for CUDA {}.{}; update that driver",
+          cudaVersion / 1000, cudaVersion % 1000 / 10, usable / 1000, usable % 1000 / 10);
+    }
     return CUDA_ERROR_INVALID_VALUE;
   }
   const auto named = std::ranges::equal_range(entry_points(), std::string_view(symbol), {},

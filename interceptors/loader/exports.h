@@ -11,6 +11,9 @@ extern "C" void fargpu_serve_object(const link_map* object) noexcept;
 
 namespace fargpu::loader {
 
+// The bit of a DT_VERSYM entry that marks NAME@VERSION as against NAME@@VERSION.
+inline constexpr Elf64_Versym kHiddenVersion = 0x8000;
+
 constexpr bool same_text(const char* left, const char* right) {
   while (*left != '\0' && *left == *right) ++left, ++right;
   return *left == *right;
@@ -27,8 +30,8 @@ inline uintptr_t dynamic_table(const link_map& object, Elf64_Sxword tag) {
 }
 
 // The address of what a mapped object exports under `name`, or 0. This is dlsym for callers that run in the middle of
-// a dlopen, where the dynamic linker must not be entered again.
-inline uintptr_t find_export(const link_map& object, const char* name) {
+// a dlopen, where the dynamic linker must not be entered again. `older` asks for a version that is not the default.
+inline uintptr_t find_export(const link_map& object, const char* name, bool older = false) {
   struct GnuHashTable {
     uint32_t buckets, first_symbol, filter_words, filter_shift;
   };
@@ -36,6 +39,7 @@ inline uintptr_t find_export(const link_map& object, const char* name) {
   if (table == nullptr || table->buckets == 0) return 0;
   const auto* symbols = reinterpret_cast<const Elf64_Sym*>(dynamic_table(object, DT_SYMTAB));
   const auto* names = reinterpret_cast<const char*>(dynamic_table(object, DT_STRTAB));
+  const auto* versions = reinterpret_cast<const Elf64_Versym*>(dynamic_table(object, DT_VERSYM));
   const auto* filter = reinterpret_cast<const uint64_t*>(table + 1);
   const auto* buckets = reinterpret_cast<const uint32_t*>(filter + table->filter_words);
   const uint32_t* chains = buckets + table->buckets;
@@ -47,7 +51,10 @@ inline uintptr_t find_export(const link_map& object, const char* name) {
   if (index == STN_UNDEF) return 0;
   for (;; ++index) {
     const Elf64_Sym& symbol = symbols[index];
-    if (symbol.st_shndx != SHN_UNDEF && same_text(names + symbol.st_name, name)) return object.l_addr + symbol.st_value;
+    const bool hidden = versions != nullptr && (versions[index] & kHiddenVersion) != 0;
+    if (symbol.st_shndx != SHN_UNDEF && hidden == older && same_text(names + symbol.st_name, name)) {
+      return object.l_addr + symbol.st_value;
+    }
     const bool ends_chain = (chains[index - table->first_symbol] & 1) != 0;
     if (ends_chain) return 0;
   }

@@ -9,6 +9,10 @@ namespace fargpu::loader {
 enum class Likeness : uint8_t { kNone, kOtherMajor, kSame };
 
 inline constexpr char kDriverName[] = "libcuda.so.1";
+inline constexpr char kRuntimeName[] = "libcudart.so.13";
+inline constexpr char kCuda12RuntimeName[] = "libcudart.so.12";
+// Beside the shim. It is on no search path, so that a program of CUDA 13 that tries each version finds only its own.
+inline constexpr char kCuda12Folder[] = "cuda12/";
 
 constexpr const char* file_name(const char* path) {
   const char* name = path;
@@ -61,6 +65,11 @@ constexpr Likeness likeness(const char* path, const char* ours) {
   const bool of_driver = consume(ours, kDriverName) || consume(ours, "libnvidia-");
   const bool same_major = consume(rest, major) && (*rest == '\0' || *rest == '.');
   return of_driver || same_major ? Likeness::kSame : Likeness::kOtherMajor;
+}
+
+// A name without a version is like both runtimes, and is taken for the newer.
+constexpr bool is_cuda12_runtime(const char* path) {
+  return likeness(path, kCuda12RuntimeName) == Likeness::kSame && likeness(path, kRuntimeName) != Likeness::kSame;
 }
 
 }  // namespace fargpu::loader

@@ -12,6 +12,7 @@
 #include "common/log.h"
 #include "interceptors/loader/exports.h"
 #include "interceptors/loader/file_view.h"
+#include "interceptors/loader/releases.h"
 #include "interceptors/loader/static_runtime.h"
 
 namespace fargpu::loader {
@@ -51,12 +52,8 @@ Jump jump_to_refusal(std::string reason) {
 }
 
 Jump jump_for(std::string_view function, RuntimeRelease release, std::string_view object, const link_map& shim) {
-  const std::optional<std::string> ours = current_name(function, release);
-  if (const uintptr_t target = ours ? find_export(shim, ours->c_str()) : 0) return jump_to(target);
-  if (release == RuntimeRelease::kCuda12) {
-    return jump_to_refusal(
-        text("{} called CUDA 12's {}, which is not supported; rebuild it with CUDA 13", object, function));
-  }
+  const bool older = release == RuntimeRelease::kCuda12;
+  if (const uintptr_t target = find_export(shim, std::string(function).c_str(), older)) return jump_to(target);
   return jump_to_refusal(
       text("{} called {}, which is not supported; avoid the call or update fargpu", object, function));
 }
@@ -69,7 +66,7 @@ Jump jump_for(std::string_view function, RuntimeRelease release, std::string_vie
 // Checks all that could fail halfway, because a runtime that is half ours and half NVIDIA's would corrupt its caller.
 void check_fit(const StaticRuntime& runtime, const ElfFile& file, std::string_view name) {
   if (runtime.release == RuntimeRelease::kOlder) {
-    throw Error(text("the static CUDA runtime in {} is older than CUDA 12; rebuild it with CUDA 13", name));
+    throw Error(text("the static CUDA runtime in {} is older than CUDA 12; rebuild it with CUDA 12 or 13", name));
   }
   for (const EntryPoint& entry : runtime.entry_points) {
     if (entry.room < sizeof(Jump)) cannot_redirect(name, text("{} is too short for a jump", entry.name));
@@ -112,6 +109,7 @@ void redirect_static_runtimes(const link_map& object, const char* path, std::str
     }
     check_fit(runtime, file, name);
     redirect(runtime, object, name, shim);
+    if (runtime.release == RuntimeRelease::kCuda12) redirected_cuda12 = true;
   }
 }
 

@@ -8,38 +8,6 @@ namespace {
 // The runtime's functions start on multiples of this, so the bytes up to the next multiple are padding.
 constexpr uint64_t kFunctionAlignment = 16;
 
-// Where a parameter list, or the size of a structure in it, differs between the headers of CUDA 12.0 or 12.9 and 13.0.
-constexpr std::string_view kChangedSinceCuda12[] = {
-    "cudaChooseDevice",
-    "cudaCreateSurfaceObject",
-    "cudaCreateTextureObject",
-    "cudaExternalMemoryGetMappedBuffer",
-    "cudaExternalMemoryGetMappedMipmappedArray",
-    "cudaGetDeviceProperties",
-    "cudaGetDeviceProperties_v2",
-    "cudaGetSurfaceObjectResourceDesc",
-    "cudaGetTextureObjectResourceDesc",
-    "cudaGetTextureObjectResourceViewDesc",
-    "cudaGraphAddDependencies",
-    "cudaGraphAddNode",
-    "cudaGraphGetEdges",
-    "cudaGraphNodeGetDependencies",
-    "cudaGraphNodeGetDependentNodes",
-    "cudaGraphRemoveDependencies",
-    "cudaImportExternalMemory",
-    "cudaImportExternalSemaphore",
-    "cudaMemAdvise",
-    "cudaMemPrefetchAsync",
-    "cudaMemcpy3DBatchAsync",
-    "cudaMemcpyBatchAsync",
-    "cudaPointerGetAttributes",
-    "cudaSignalExternalSemaphoresAsync",
-    "cudaStreamGetCaptureInfo",
-    "cudaStreamGetCaptureInfo_v2",
-    "cudaStreamUpdateCaptureDependencies",
-    "cudaWaitExternalSemaphoresAsync",
-};
-
 // The archive's own functions have anonymous names: libcudart_static_HASH, or __cudartNUMBER in early CUDA 12.
 bool is_internal(const FunctionSymbol& function) {
   return function.name.starts_with("libcudart_static_") || function.name.starts_with("__cudart");
@@ -92,19 +60,6 @@ std::vector<StaticRuntime> find_static_runtimes(std::span<const FunctionSymbol> 
     runtimes.push_back({release, std::move(entry_points)});
   }
   return runtimes;
-}
-
-std::optional<std::string> current_name(std::string_view name, RuntimeRelease release) {
-  if (release == RuntimeRelease::kCuda13) return std::string(name);
-  if (release == RuntimeRelease::kOlder) return std::nullopt;
-
-  const bool per_thread = name.ends_with("_ptsz") || name.ends_with("_ptds");
-  const std::string_view suffix = name.substr(per_thread ? name.rfind('_') : name.size());
-  name.remove_suffix(suffix.size());
-  if (std::ranges::count(kChangedSinceCuda12, name) != 0) return std::nullopt;
-  // CUDA 13 gave each function's newest version the plain name.
-  if (name.ends_with("_v2") || name.ends_with("_v3")) name = name.substr(0, name.rfind('_'));
-  return std::string(name).append(suffix);
 }
 
 }  // namespace fargpu::loader

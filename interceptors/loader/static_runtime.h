@@ -1,8 +1,6 @@
 #pragma once
 
-#include <optional>
 #include <span>
-#include <string>
 #include <string_view>
 #include <vector>
 
@@ -30,8 +28,5 @@ struct StaticRuntime {
 
 // Finds the runtimes among an object's functions, which are sorted by address.
 std::vector<StaticRuntime> find_static_runtimes(std::span<const FunctionSymbol> functions);
-
-// The CUDA 13 name of a runtime's function, or nothing if CUDA 13 changed its arguments.
-std::optional<std::string> current_name(std::string_view name, RuntimeRelease release);
 
 }  // namespace fargpu::loader

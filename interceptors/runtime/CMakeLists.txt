@@ -20,3 +20,6 @@ target_link_libraries(fargpu_runtime PUBLIC fargpu_common cuda_headers)
 target_compile_options(fargpu_runtime PRIVATE -Wno-deprecated-declarations)
 # A C caller may pass any number as an enum.
 target_compile_options(fargpu_runtime PRIVATE -fno-sanitize=enum)
+
+target_sources(fargpu_runtime PRIVATE driver_version.cpp)
+add_subdirectory(cuda12)

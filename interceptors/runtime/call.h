@@ -34,7 +34,10 @@ template <class Body>
 cudaError_t with_driver(Body body) {
   return recorded([&]() -> Status {
     RETURN_IF_FAILED(cuInit(0));
-    return body();
+    const Status status = body();
+    // Afterwards, since it may be `body` that connects.
+    RETURN_IF_FAILED(check_driver_version());
+    return status;
   });
 }
 

@@ -108,6 +108,7 @@ Status check_device(int device) {
   int count = 0;
   RETURN_IF_FAILED(cuInit(0));
   RETURN_IF_FAILED(cuDeviceGetCount(&count));
+  RETURN_IF_FAILED(check_driver_version());
   if (count == 0) return cudaErrorNoDevice;
   return device >= 0 && device < std::min(count, kMaxDevices) ? cudaSuccess : cudaErrorInvalidDevice;
 }
@@ -131,7 +132,8 @@ Status primary_context(int device, CUcontext* context) {
 
 Status current_context(CUcontext* context) {
   RETURN_IF_FAILED(cuInit(0));
-  return cuCtxGetCurrent(context);
+  RETURN_IF_FAILED(cuCtxGetCurrent(context));
+  return check_driver_version();
 }
 
 Status bind_context() {

@@ -12,6 +12,9 @@ inline constexpr int kMaxDevices = 256;
 // Grows with each cudaDeviceReset, which sends every thread's next call through bind_context.
 inline constinit std::atomic<uint64_t> reset_epoch{1};
 
+// Fails if a server that is connected has a driver too old for the program.
+Status check_driver_version();
+
 // Initialises the driver and checks that `device` exists.
 Status check_device(int device);
 

@@ -59,10 +59,10 @@ TEST_F(Check, FindsAStrippedRuntimeInALibraryThatTheProgramLoads) {
   EXPECT_THAT(check({outer}).out, HasSubstr("problem: outer.so needs libkernels.so, which is not found"));
 }
 
-TEST_F(Check, RefusesABuildForCuda12) {
-  const Outcome outcome = check({importer("old.so", "libcudart.so.12", "cudaFree")});
+TEST_F(Check, RefusesABuildForCuda11) {
+  const Outcome outcome = check({importer("old.so", "libcudart.so.11", "cudaFree")});
   EXPECT_EQ(outcome.status, 1);
-  EXPECT_THAT(outcome.out, HasSubstr("problem: old.so needs libcudart.so.12, and fargpu has libcudart.so.13"));
+  EXPECT_THAT(outcome.out, HasSubstr("problem: old.so needs libcudart.so.11, and fargpu has libcudart.so.13"));
 }
 
 TEST_F(Check, ForeseesWhatTheLoaderDoesWithARenamedLibrary) {

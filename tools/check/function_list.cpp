@@ -4,6 +4,8 @@
 #include <fstream>
 
 #include "common/error.h"
+#include "interceptors/loader/library_names.h"
+#include "tools/check/object.h"
 #include "tools/check/places.h"
 
 namespace fargpu::tools {
@@ -28,11 +30,27 @@ FunctionList::FunctionList(const std::string& folder) {
   for (const std::string& each : files_in(folder)) {
     if (each.rfind('/') == folder.size()) libraries_.push_back(each.substr(folder.size() + 1));
   }
+  for (const std::string& each : files_in(text("{}/{}", folder, loader::kCuda12Folder))) {
+    const std::optional<Object> older = read_object(each);
+    if (!older) continue;
+    libraries_.push_back(older->soname);
+    for (const std::string& symbol : older->exports) {
+      // A function that CUDA 13 lacks is exported only if it is served.
+      const Function* current = find(symbol);
+      if (current == nullptr) current = find(symbol.substr(0, symbol.rfind("_v")));
+      cuda12_functions_.emplace(symbol, Function{older->soname, current == nullptr || current->supported});
+    }
+  }
 }
 
 const FunctionList::Function* FunctionList::find(std::string_view name) const {
   const auto found = functions_.find(name);
   return found == functions_.end() ? nullptr : &found->second;
+}
+
+const FunctionList::Function* FunctionList::find_cuda12(std::string_view name) const {
+  const auto found = cuda12_functions_.find(name);
+  return found == cuda12_functions_.end() ? nullptr : &found->second;
 }
 
 bool FunctionList::sounds_like(std::string_view name, std::string_view library) const {

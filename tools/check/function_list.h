@@ -21,12 +21,15 @@ class FunctionList {
   const std::vector<std::string>& libraries() const { return libraries_; }
   // Null for a name that no library exports.
   const Function* find(std::string_view name) const;
+  // Likewise for the libraries of CUDA 12.
+  const Function* find_cuda12(std::string_view name) const;
   // Whether this library has functions whose names start as `name` does, up to its first capital or underscore.
   bool sounds_like(std::string_view name, std::string_view library) const;
 
  private:
   std::vector<std::string> libraries_;
   std::map<std::string, Function, std::less<>> functions_;
+  std::map<std::string, Function, std::less<>> cuda12_functions_;
 };
 
 }  // namespace fargpu::tools

@@ -16,8 +16,6 @@ namespace {
 using loader::file_name;
 using loader::Likeness;
 
-constexpr const char* kRuntime = "libcudart.so.13";
-
 // The library of fargpu's that is most like this one.
 std::pair<Likeness, std::string> counterpart(const FunctionList& functions, const std::string& library) {
   std::pair<Likeness, std::string> best;
@@ -126,22 +124,26 @@ void Survey::judge_runtime(const Visit& visit) {
     problems.insert(
         text("{} is linked statically, so nothing can be preloaded into it; link it without -static", name));
   } else if (object.static_runtime == loader::RuntimeRelease::kOlder) {
-    problems.insert(text("the static CUDA runtime in {} is older than CUDA 12; rebuild it with CUDA 13", name));
+    problems.insert(text("the static CUDA runtime in {} is older than CUDA 12; rebuild it with CUDA 12 or 13", name));
     return;
-  } else if (object.static_runtime == loader::RuntimeRelease::kCuda12) {
-    notes.insert(text("{} holds CUDA 12's static runtime; the functions that CUDA 13 changed are unsupported", name));
   }
+  const bool older = object.static_runtime == loader::RuntimeRelease::kCuda12;
   for (const std::string& call : object.static_calls) {
-    const std::optional<std::string> current = loader::current_name(call, *object.static_runtime);
-    const FunctionList::Function* function = current ? functions_.find(*current) : nullptr;
-    note_call(call, function != nullptr ? *function : FunctionList::Function{kRuntime, false});
+    const FunctionList::Function* function = older ? functions_.find_cuda12(call) : functions_.find(call);
+    const FunctionList::Function unknown{older ? loader::kCuda12RuntimeName : loader::kRuntimeName, false};
+    note_call(call, function != nullptr ? *function : unknown);
   }
 }
 
 void Survey::judge_imports(const Visit& visit) {
   for (const std::string& import : visit.object.imports) {
     if (exports_.contains(import)) continue;
-    if (const FunctionList::Function* function = functions_.find(import)) {
+    const FunctionList::Function* older = functions_.find_cuda12(import);
+    const auto has_older = [&](const std::string& name) {
+      return counterpart(functions_, name).second == older->library;
+    };
+    if (older != nullptr && std::ranges::none_of(visit.object.needed, has_older)) older = nullptr;
+    if (const FunctionList::Function* function = older != nullptr ? older : functions_.find(import)) {
       note_call(import, *function);
       continue;
     }

@@ -15,6 +15,7 @@ system_packages=(
   libgtest-dev
   libhwloc-dev
   libibverbs-dev
+  liblz4-dev
   librdmacm-dev
   libssl-dev
   libxxhash-dev
@@ -28,6 +29,7 @@ system_packages=(
 venv=$PWD/.tools/venv
 toolkit=$PWD/.tools/cuda
 libraries=$PWD/.tools/libraries
+cuda12=$PWD/.tools/cuda12
 
 say() { printf 'dev: %s\n' "$*" >&2; }
 
@@ -103,6 +105,28 @@ provide_nvcc() {
   nvcc=$toolkit/bin/nvcc
 }
 
+# Sets nvcc12 to a CUDA 12 compiler for the tests, or to nothing. NVIDIA's wheels for CUDA 12 have no nvcc.
+provide_nvcc12() {
+  nvcc12=${CUDA12_HOME:-$cuda12}/bin/nvcc
+  if [[ -n ${CUDA12_HOME:-} ]]; then
+    [[ -x $nvcc12 && $("$nvcc12" --version) == *"release 12."* ]] || fail "CUDA12_HOME has no bin/nvcc of CUDA 12"
+    return
+  fi
+  if cmp --silent tools/dev/cuda12.txt "$cuda12/cuda12.txt"; then return; fi
+  if [[ ${action:-test} == test ]] && command -v micromamba >/dev/null; then
+    say "installing CUDA 12's nvcc into .tools/cuda12, for the tests"
+    rm -rf "$cuda12"
+    if micromamba create --quiet --yes --prefix "$cuda12" --override-channels --channel conda-forge --no-deps \
+      --file tools/dev/cuda12.txt; then
+      # The package that makes this link would bring a host compiler too.
+      ln -s ../../nvvm "$cuda12/targets/x86_64-linux/nvvm"
+      cp tools/dev/cuda12.txt "$cuda12/"
+      return
+    fi
+  fi
+  nvcc12=
+}
+
 # Installs the wheel of each library whose header neither the toolkit nor the system has. The build reads their headers,
 # symbols and error texts.
 install_libraries() {
@@ -128,12 +152,13 @@ configure() {
   install_system_packages
   install_python_packages build
   provide_nvcc
+  provide_nvcc12
   # The demo needs none of the libraries, whose wheels are over a gigabyte.
   [[ ${action:-} == demo ]] || install_libraries
   local root roots=
   if [[ -f $libraries/installed ]]; then for root in "$libraries"/nvidia/*/; do roots+="$root;"; done; fi
-  local options=("-DNVCC=$nvcc" "-DPython3_EXECUTABLE=$venv/bin/python" "-DFARGPU_LIBRARY_ROOTS=$roots"
-    -DCMAKE_UNITY_BUILD=ON "$@")
+  local options=("-DNVCC=$nvcc" "-DNVCC12=$nvcc12" "-DPython3_EXECUTABLE=$venv/bin/python"
+    "-DFARGPU_LIBRARY_ROOTS=$roots" -DCMAKE_UNITY_BUILD=ON "$@")
   if [[ -f $folder/build.ninja && $(cat "$folder/options" 2>/dev/null) == "${options[*]}" ]]; then return; fi
   cmake -S . -B "$folder" -G Ninja --log-level=WARNING "${options[@]}"
   printf '%s\n' "${options[*]}" >"$folder/options"

@@ -162,18 +162,6 @@ TEST(StaticRuntime, RoomEndsAtThePaddingOrTheNextFunction) {
   EXPECT_EQ(entry_points.at(1).room, 4);
 }
 
-TEST(StaticRuntime, Cuda12NamesLeadToTheSameArguments) {
-  const auto current = [](const char* name) { return current_name(name, RuntimeRelease::kCuda12).value_or("none"); };
-  EXPECT_EQ(current("cudaMalloc"), "cudaMalloc");
-  EXPECT_EQ(current("cudaMemcpy_ptds"), "cudaMemcpy_ptds");
-  EXPECT_EQ(current("cudaMemPrefetchAsync_v2_ptsz"), "cudaMemPrefetchAsync_ptsz");
-  EXPECT_EQ(current("cudaMemPrefetchAsync_ptsz"), "none");
-  EXPECT_EQ(current("cudaStreamGetCaptureInfo_v3"), "cudaStreamGetCaptureInfo");
-  EXPECT_EQ(current("cudaStreamGetCaptureInfo_v2"), "none");
-  EXPECT_EQ(current("cudaGetDeviceProperties_v2"), "none");
-  EXPECT_EQ(current_name("cudaGetDeviceProperties", RuntimeRelease::kCuda13), "cudaGetDeviceProperties");
-}
-
 TEST(LibraryNames, ALibraryIsKnownByAnyPathReleaseOrHash) {
   for (const char* path : {"libcuda.so", "libcuda.so.1", "/usr/lib/libcuda.so.580.65.06"}) {
     EXPECT_EQ(likeness(path, "libcuda.so.1"), Likeness::kSame) << path;

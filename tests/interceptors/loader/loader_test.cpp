@@ -106,16 +106,14 @@ TEST(Loader, NamesMissingFunctionOnceAndRefusesIt) {
                              " called cudaDeviceReset, which is not supported; avoid the call or update fargpu\n");
 }
 
-TEST(Loader, ServesCuda12ExceptWhereTheAbiChanged) {
+// The recording runtime has only CUDA 13's functions.
+TEST(Loader, NeverGivesCuda12AFunctionOfCuda13) {
   const TempFolder folder;
   const std::string old =
       altered(folder, "static", {"--redefine-sym=cudaGetDeviceProperties=cudaGetDeviceProperties_v2"});
-  expect_quiet_success(run({old}, preloaded()), kWorkload);
-
-  EXPECT_THAT(run({program("static"), "pointer"}, preloaded()).out, HasSubstr("returned 0\n"));
-  const Outcome outcome = run({old, "pointer"}, preloaded());
-  EXPECT_THAT(outcome.out, HasSubstr("returned 801\n"));
-  EXPECT_THAT(outcome.err, MatchesRegex("[^\n]*CUDA 12's cudaPointerGetAttributes[^\n]*rebuild it with CUDA 13\n"));
+  const Outcome outcome = run({old}, preloaded());
+  EXPECT_THAT(outcome.out, testing::Not(HasSubstr("> ")));
+  EXPECT_THAT(outcome.err, HasSubstr("called __cudaRegisterFatBinary, which is not supported"));
 }
 
 TEST(Loader, LeavesRuntimeWholeIfOneFunctionHasNoRoom) {
@@ -206,7 +204,8 @@ TEST(Shim, ExportsOnlyTheVendorsSymbolsAndTheHook) {
     hooks += symbol == "fargpu_serve_object" ? 1 : 0;
     const std::string name = symbol.substr(0, symbol.find('@'));
     if (of_libraries.find(name + "\t") != std::string::npos) continue;
-    EXPECT_THAT(symbol, MatchesRegex("cu[A-Z]\\w+|((__)?cuda[A-Z]\\w+@@)?libcudart.so.13|fargpu_(serve_object|probe)"));
+    EXPECT_THAT(symbol, MatchesRegex("cu[A-Z]\\w+|((__)?cuda[A-Z]\\w+@@?)?libcudart.so.1[23]|"
+                                     "fargpu_(serve_object|probe|cuda12_\\w+)"));
   }
   EXPECT_EQ(hooks, 1);
 }
