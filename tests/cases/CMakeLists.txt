@@ -10,12 +10,16 @@ if(FARGPU_SANITIZE)
   set(static -cudart none ${sanitizers} -L${shim} -lfargpu -Xlinker -rpath=${shim})
 endif()
 
-foreach(name IN ITEMS case copies driver errors frameworks graphs linker ordering process scenes)
+# Each file but scenes.cu holds cases for the program `cases`.
+file(GLOB sources CONFIGURE_DEPENDS *.cu)
+foreach(source IN LISTS sources)
+  cmake_path(GET source STEM name)
   set(${name} ${CMAKE_CURRENT_BINARY_DIR}/${name}.o)
   fargpu_cuda_program(case_object_${name} OUTPUT ${${name}} SOURCES ${name}.cu FLAGS ${compile} DEPENDS case.h)
   list(APPEND object_targets case_object_${name})
+  list(APPEND all_cases ${${name}})
 endforeach()
-set(all_cases ${case} ${copies} ${driver} ${errors} ${frameworks} ${graphs} ${linker} ${ordering} ${process})
+list(REMOVE_ITEM all_cases ${scenes})
 
 # case_program(NAME OBJECTS ... FLAGS ...)
 add_custom_target(case_programs)
