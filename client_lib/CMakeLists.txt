@@ -1,4 +1,4 @@
-fargpu_library(fargpu_client_admission SOURCES admission.cpp USES fargpu_admission fargpu_transport)
+fargpu_library(fargpu_client_admission SOURCES admission.cpp leasing.cpp USES fargpu_admission fargpu_transport)
 
 set_source_files_properties(${DRIVER_GENERATED}/driver_remote.cpp PROPERTIES GENERATED ON COMPILE_OPTIONS -Wno-psabi)
 fargpu_library(fargpu_client

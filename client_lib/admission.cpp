@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/site_settings.h"
+#include "protocol/admission/errand.h"
 #include "protocol/admission/first_gpu.h"
 #include "transport/negotiation.h"
 #include "transport/socket.h"
@@ -17,8 +18,12 @@ Admitted open_session(const ServerAddress& server, const ClientSettings& setting
     const SiteSettings site = client_site();
     const auto source = std::ranges::find(settings.sources, server, &DeviceSource::server);
     admission::Dialled first = dialer->open(petition, wait);
-    transport::send_all(first.socket.get(),
-                        bytes_of(admission::FirstGpu{source == settings.sources.end() ? 0 : source->gpu.value_or(0)}));
+    if (const auto why = first.reply ? first.reply->find_text(admission::kNoGpuField) : std::nullopt) {
+      throw AdmissionError(Refusal::kNoGpu, printable(text("the server {} {}", to_string(server), *why)));
+    }
+    const int gpu =
+        source != settings.sources.end() && source->gpu ? admission::ordinal_of(first.reply, *source->gpu) : 0;
+    transport::send_all(first.socket.get(), bytes_of(admission::FirstGpu{gpu}));
     auto link = transport::connect(
         std::move(first.socket), [&dialer] { return dialer->join().socket; },
         {.transport = settings.transport,

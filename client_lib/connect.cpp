@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "client_lib/admission.h"
 #include "client_lib/call.h"
+#include "client_lib/leasing.h"
 #include "client_lib/visible_devices.h"
 #include "common/fd.h"
 #include "common/log.h"
@@ -60,6 +60,10 @@ struct Opened {
   Server* server = nullptr;
   std::vector<DeviceFacts> gpus;
   std::vector<bool> taken;
+  std::optional<admission::Annex> reply;
+
+  // The worker has only the GPUs that were asked for.
+  int first_of(const DeviceSource& source) const { return source.gpu ? admission::ordinal_of(reply, *source.gpu) : 0; }
 };
 
 Opened open_server(Call& call, const ServerAddress& address) {
@@ -67,15 +71,19 @@ Opened open_server(Call& call, const ServerAddress& address) {
   if (client.servers.size() == kMaxServers) {
     throw Refused(CUDA_ERROR_INVALID_VALUE, text("the server list has more than {} servers; shorten it", kMaxServers));
   }
-  std::unique_ptr<transport::Link> link;
+  Admitted admitted;
   try {
     const std::vector<Fd> held = hold_closed_stdio();
-    call.unlocked([&] { link = open_link(address, client.settings); });
+    // Only the first server's addresses can be laid out before its client is known.
+    const bool first = client.servers.empty() && client.settings.window_size != 0;
+    const uint64_t top = first ? client.settings.window_base + client.settings.window_size : 0;
+    call.unlocked([&] { admitted = open_leased_session(admission::Errand::kCompute, address, client.settings, top); });
   } catch (const AdmissionError& error) {
+    if (error.cause() == Refusal::kNoGpu) throw Refused(CUDA_ERROR_NO_DEVICE, error.what());
     const bool version = error.cause() == Refusal::kVersion;
     throw Refused(version ? CUDA_ERROR_SYSTEM_DRIVER_MISMATCH : CUDA_ERROR_DEVICE_UNAVAILABLE, error.what());
   }
-  auto* session = new Session(to_string(address), std::move(link), client);
+  auto* session = new Session(to_string(address), std::move(admitted.link), client);
   Server& server = client.servers.emplace_back(Server{session, static_cast<uint32_t>(client.servers.size())});
 
   const uint64_t size = client.settings.window_size;
@@ -85,7 +93,7 @@ Opened open_server(Call& call, const ServerAddress& address) {
   if (status != CUDA_SUCCESS) {
     throw Refused(status, call.answered() ? text("the server {} {}", session->name(), call.outputs().get_text()) : "");
   }
-  Opened opened{address, &server};
+  Opened opened{.address = address, .server = &server, .reply = admitted.reply};
   server.driver_version = call.outputs().get<int>();
   for (int left = call.outputs().get<int>(); left > 0; --left) opened.gpus.push_back(call.outputs().get<DeviceFacts>());
   opened.taken.resize(opened.gpus.size());
@@ -95,7 +103,7 @@ Opened open_server(Call& call, const ServerAddress& address) {
 // A GPU that is listed twice gets a second session, so that the two devices share nothing.
 Opened& session_for(Call& call, std::vector<Opened>& sessions, const DeviceSource& source) {
   for (Opened& opened : sessions) {
-    const auto gpu = static_cast<size_t>(source.gpu.value_or(0));
+    const auto gpu = static_cast<size_t>(opened.first_of(source));
     const bool taken =
         source.gpu ? gpu < opened.taken.size() && opened.taken[gpu] : std::ranges::count(opened.taken, true) != 0;
     if (opened.address == source.server && !taken) return opened;
@@ -109,12 +117,13 @@ std::vector<Device> listed_devices(Call& call) {
   for (const DeviceSource& source : call.client.settings.sources) {
     Opened& opened = session_for(call, sessions, source);
     const int count = static_cast<int>(opened.gpus.size());
-    if (source.gpu.value_or(0) >= count) {
+    const int first = opened.first_of(source);
+    if (first >= count) {
       throw Refused(CUDA_ERROR_NO_DEVICE,
                     text("the server {} has no GPU {}: it has {}, counted from 0; correct the server list",
                          to_string(source.server), source.gpu.value_or(0), count));
     }
-    for (int gpu = source.gpu.value_or(0); gpu < (source.gpu ? *source.gpu + 1 : count); ++gpu) {
+    for (int gpu = first; gpu < (source.gpu ? first + 1 : count); ++gpu) {
       opened.taken[gpu] = true;
       devices.push_back({opened.server, 0, gpu, opened.gpus[gpu]});
     }

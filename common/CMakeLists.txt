@@ -1,6 +1,6 @@
 fargpu_library(fargpu_common
   SOURCES error.cpp input.cpp log.cpp mapping.cpp poller.cpp server_list.cpp settings.cpp site_settings.cpp
-          spawn.cpp text.cpp thread.cpp
+          duration.cpp lease_settings.cpp spawn.cpp text.cpp thread.cpp
   USES Threads::Threads ${CMAKE_DL_LIBS})
 target_include_directories(fargpu_common SYSTEM PUBLIC ${FMT_INCLUDE_DIR})
 target_compile_definitions(fargpu_common PUBLIC FARGPU_VERSION="${PROJECT_VERSION}")

@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <numeric>
 #include <string>
 
 #include "common/log.h"
@@ -17,6 +18,7 @@ namespace {
 
 int devices = 0;
 bool idle = false;
+std::array<int, kMaxDevices> slot_of{};  // Each visible device's place on the node.
 
 std::optional<int> number_from_environment(const char* name, int fallback, int largest) {
   const char* raw = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
@@ -37,6 +39,20 @@ std::optional<int> driver_version_setting() {
   return version;
 }
 
+// Numbers only. As in NVIDIA's driver, the list ends at the first entry that names no device.
+int apply_visible_devices(int count) {
+  std::iota(slot_of.begin(), slot_of.end(), 0);
+  const char* list = std::getenv("CUDA_VISIBLE_DEVICES");  // NOLINT(concurrency-mt-unsafe)
+  if (list == nullptr) return count;
+  int visible = 0;
+  for (const char* last = list + std::strlen(list); visible < count && list < last; ++visible) {
+    const auto [end, error] = std::from_chars(list, last, slot_of[visible]);
+    if (error != std::errc() || slot_of[visible] < 0 || slot_of[visible] >= count) break;
+    list = end == last ? last : end + 1;
+  }
+  return visible;
+}
+
 CUresult initialize() {
   if (!driver_version_setting()) return CUDA_ERROR_INVALID_VALUE;
   const auto count = number_from_environment("FARGPU_EMULATOR_DEVICES", 1, kMaxDevices);
@@ -45,8 +61,8 @@ CUresult initialize() {
   const auto stuck_at = number_from_environment("FARGPU_EMULATOR_STUCK_AT", 1, 1);
   if (!count || !idling || !stuck || !stuck_at) return CUDA_ERROR_INVALID_VALUE;
   if (*stuck >= 0) stick_bit(*stuck, *stuck_at != 0);
-  if (*count == 0) return CUDA_ERROR_NO_DEVICE;
-  devices = *count;
+  devices = apply_visible_devices(*count);
+  if (devices == 0) return CUDA_ERROR_NO_DEVICE;
   idle = *idling != 0;
   open_driver();
   return CUDA_SUCCESS;
@@ -80,6 +96,7 @@ CUdevice device_at(std::string_view address) {
 
 int played_driver_version() { return driver_version_setting().value_or(0); }
 int device_count() { return devices; }
+int pci_bus_of(CUdevice device) { return slot_of.at(device) + 1; }
 bool idle_mode() { return idle; }
 void check_device(CUdevice device, CUresult otherwise) { require(device >= 0 && device < devices, otherwise); }
 
@@ -119,7 +136,7 @@ CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
   return api([&] {
     check_device(device);
     std::ranges::copy("fargpu-emulated", given(uuid).bytes);
-    uuid->bytes[sizeof uuid->bytes - 1] = static_cast<char>(device);
+    uuid->bytes[sizeof uuid->bytes - 1] = static_cast<char>(slot_of[device]);
   });
 }
 

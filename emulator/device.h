@@ -34,7 +34,7 @@ inline constexpr std::array<uint32_t, 3> kMaxGrid{INT32_MAX, 65535, 65535};
 int device_count();
 void check_device(CUdevice device, CUresult otherwise = CUDA_ERROR_INVALID_DEVICE);
 constexpr uint64_t device_bit(CUdevice device) { return uint64_t{1} << device; }
-constexpr int pci_bus_of(CUdevice device) { return device + 1; }
+int pci_bus_of(CUdevice device);
 // Nothing for a number that is not an attribute.
 std::optional<int> device_attribute(CUdevice device, int attribute);
 

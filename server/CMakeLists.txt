@@ -1,4 +1,6 @@
 fargpu_library(fargpu_handover SOURCES gpu_place.cpp handover.cpp USES fargpu_admission fargpu_transport)
+fargpu_library(fargpu_tenancy SOURCES tenancy.cpp USES fargpu_admission)
+fargpu_library(fargpu_event_log SOURCES event_log.cpp USES fargpu_common nlohmann_json::nlohmann_json)
 
 add_subdirectory(daemon)
 add_subdirectory(worker)

@@ -22,6 +22,14 @@ std::string_view field(std::string_view information, std::string_view name) {
   return trimmed(information.substr(0, information.find('\n')));
 }
 
+// Empty if there is no such GPU.
+std::string information_on(const std::string& bus_id, const std::string& root) {
+  const Fd file(::open(text("{}/proc/driver/nvidia/gpus/{}/information", root, bus_id).c_str(), O_RDONLY | O_CLOEXEC));
+  std::array<char, 2048> information{};
+  if (!file || ::read(file.get(), information.data(), information.size() - 1) <= 0) return {};
+  return information.data();
+}
+
 // The UUIDs by bus id. A container sees all of the node's GPUs in /proc, but has device files only for its own.
 std::map<std::string, std::string> own_gpus(const std::string& root) {
   std::map<std::string, std::string> gpus;
@@ -29,11 +37,10 @@ std::map<std::string, std::string> own_gpus(const std::string& root) {
   DIR* folder = ::opendir(path.c_str());
   if (folder == nullptr) return gpus;
   while (const dirent* entry = ::readdir(folder)) {
-    const Fd file(::open(text("{}/{}/information", path, entry->d_name).c_str(), O_RDONLY | O_CLOEXEC));
-    std::array<char, 2048> information{};
-    if (!file || ::read(file.get(), information.data(), information.size() - 1) <= 0) continue;
-    const std::string device = text("{}/dev/nvidia{}", root, field(information.data(), "Device Minor:"));
-    if (::access(device.c_str(), R_OK | W_OK) == 0) gpus[entry->d_name] = field(information.data(), "GPU UUID:");
+    const std::string information = information_on(entry->d_name, root);
+    if (information.empty()) continue;
+    const std::string device = text("{}/dev/nvidia{}", root, field(information, "Device Minor:"));
+    if (::access(device.c_str(), R_OK | W_OK) == 0) gpus[entry->d_name] = field(information, "GPU UUID:");
   }
   ::closedir(folder);
   return gpus;
@@ -64,6 +71,10 @@ std::string gpu_bus_id(int ordinal, const char* visible, const std::string& root
     if (uuid.empty() ? ordinal-- == 0 : own_uuid.starts_with(uuid)) return bus_id;
   }
   return {};
+}
+
+std::string gpu_model(const std::string& bus_id, const std::string& root) {
+  return std::string(field(information_on(bus_id, root), "Model:"));
 }
 
 }  // namespace fargpu

@@ -33,6 +33,7 @@ struct AssignmentPacket {
   Text account;  // Empty for none.
   Text rdma_devices;
   Text shm_directory;
+  Tenancy tenancy;
   uint64_t cache_bytes;
   uid_t user;
   gid_t group;
@@ -104,6 +105,7 @@ bool send_assignment(const Fd& handover, const Assignment& assignment) {
                                 .account = packed(account.name),
                                 .rdma_devices = packed(assignment.site.rdma_devices),
                                 .shm_directory = packed(assignment.site.shm_directory),
+                                .tenancy = assignment.tenancy,
                                 .cache_bytes = assignment.cache_bytes,
                                 .user = account.user,
                                 .group = account.group,
@@ -137,6 +139,7 @@ Assignment receive_assignment() {
       .peer = packet.peer.data(),
       .cache_bytes = packet.cache_bytes,
       .site = {.rdma_devices = packet.rdma_devices.data(), .shm_directory = packet.shm_directory.data()},
+      .tenancy = packet.tenancy,
       .link = packet.link,
       .shares_stderr = packet.shares_stderr};
   if (packet.gid_index >= 0) assignment.site.gid_index = packet.gid_index;

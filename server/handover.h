@@ -11,6 +11,7 @@
 
 #include "common/site_settings.h"
 #include "protocol/admission/terms.h"
+#include "server/tenancy.h"
 #include "transport/link.h"
 
 namespace fargpu {
@@ -28,6 +29,7 @@ struct Assignment {
   uint64_t cache_bytes = 0;
   std::optional<Account> account;  // Whom to become. Set only by a root daemon.
   SiteSettings site;
+  Tenancy tenancy;
   admission::LinkPolicy link;
   bool shares_stderr = false;  // With the client, as a private daemon does.
 };

@@ -3,8 +3,11 @@
 #include <cerrno>
 #include <cstdlib>
 
+#include "common/duration.h"
 #include "common/error.h"
+#include "common/lease_settings.h"
 #include "common/log.h"
+#include "protocol/admission/digest.h"
 #include "tools/commands.h"
 #include "tools/library_folders.h"
 #include "tools/loader_paths.h"
@@ -18,6 +21,22 @@ constexpr int kNotExecutable = 126;
 constexpr int kNotFound = 127;
 
 constexpr VariableOption kReport{"--report", "", variables::kReport};
+constexpr VariableOption kLease{"--lease", "KIND", variables::kLease};
+constexpr VariableOption kLeaseName{"--lease-name", "NAME", variables::kLeaseName};
+constexpr VariableOption kLeaseWait{"--wait", "TIME", variables::kWait};
+
+void export_lease_options(const Arguments& arguments) {
+  if (const std::optional<Input> kind = kLease.find(arguments)) parse_lease_kind(*kind);
+  if (const std::optional<Input> name = kLeaseName.find(arguments)) parse_lease_name(*name);
+  if (const std::optional<Input> wait = kLeaseWait.find(arguments)) parse_duration(*wait);
+  for (const VariableOption& option : {kLease, kLeaseName, kLeaseWait}) {
+    if (const std::optional<Input> given = option.find(arguments))
+      ::setenv(option.variable.name, given->value().c_str(), 1);
+  }
+  // With a name, the program's children share its lease.
+  const LeaseSettings lease = client_lease();
+  if (lease.exclusive && lease.name.empty()) ::setenv(variables::kLeaseName.name, to_hex(random_secret()).c_str(), 1);
+}
 
 // execvp answers "Permission denied" for any name at all if PATH holds a folder that this user cannot enter.
 bool is_absent_from_path(const std::string& name) {
@@ -51,6 +70,7 @@ int run(const Arguments& arguments) {
   if (const std::optional<Input> report = kReport.find(arguments)) {
     ::setenv(variables::kReport.name, report->boolean() ? "1" : "0", 1);
   }
+  export_lease_options(arguments);
   export_loader_paths();
   {
     const LibraryFolders for_a_private_daemon(arguments.operands.front());
@@ -73,7 +93,7 @@ std::string tuning_help() {
 
 Command run_command() {
   std::vector<Option> options = server_options();
-  options.push_back(kReport.option());
+  options.insert(options.end(), {kLease.option(), kLeaseName.option(), kLeaseWait.option(), kReport.option()});
   return {.name = "run",
           .summary = "Run a program on remote or emulated GPUs",
           .options = options,

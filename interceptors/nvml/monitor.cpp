@@ -88,11 +88,12 @@ void Monitor::list_gpus() {
 
     const std::vector<DeviceFacts>& offered = server.session->gpus();
     const int count = static_cast<int>(offered.size());
-    if (source.gpu.value_or(0) >= count) {
+    const int first = source.gpu ? server.session->ordinal_of(*source.gpu) : 0;
+    if (first >= count) {
       throw Error(text("the server {} has no GPU {}: it has {}, counted from 0; correct the server list",
                        to_string(server.address), source.gpu.value_or(0), count));
     }
-    for (int gpu = source.gpu.value_or(0); gpu < (source.gpu ? *source.gpu + 1 : count); ++gpu) {
+    for (int gpu = first; gpu < (source.gpu ? first + 1 : count); ++gpu) {
       const auto& bus_id = offered[gpu].bus_id;
       gpus.push_back({&server, gpu, offered[gpu].uuid, {bus_id.begin(), std::ranges::find(bus_id, '\0')}});
     }

@@ -1,6 +1,6 @@
 #include "interceptors/nvml/session.h"
 
-#include "client_lib/admission.h"
+#include "client_lib/leasing.h"
 #include "protocol/notices.h"
 
 namespace fargpu::nvml {
@@ -12,16 +12,19 @@ using transport::ChannelId;
 constexpr uint64_t kOnlyThread = 1;
 
 // No bulk data travels, and plain sockets are what a fork can best drop.
-std::unique_ptr<transport::Link> open_plain_link(const ServerAddress& server, ClientSettings settings) {
+std::unique_ptr<transport::Link> open_plain_link(const ServerAddress& server, ClientSettings settings,
+                                                 std::optional<admission::Annex>& reply) {
   settings.transport = TransportChoice::kTcp;
   settings.stripes = 1;
-  return open_link(server, settings);
+  Admitted admitted = open_leased_session(admission::Errand::kWatch, server, settings);
+  reply = admitted.reply;
+  return std::move(admitted.link);
 }
 
 }  // namespace
 
 Session::Session(const ServerAddress& server, ClientSettings settings)
-    : link_(open_plain_link(server, std::move(settings))),
+    : link_(open_plain_link(server, std::move(settings), reply_)),
       replies_([this](MutableBytes into) { return link_->channel(ChannelId::kCalls).receive(into, {}); }) {
   link_->start(*this);
   try {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/settings.h"
+#include "protocol/admission/errand.h"
 #include "protocol/calls.h"
 #include "protocol/frame_reader.h"
 #include "transport/link.h"
@@ -24,6 +25,8 @@ class Session final : private transport::Listener {
 
   int driver_version() const { return driver_version_; }
   const std::vector<protocol::DeviceFacts>& gpus() const { return gpus_; }
+  // Where gpus() has the GPU that the server counts as `gpu`.
+  int ordinal_of(int gpu) const { return admission::ordinal_of(reply_, gpu); }
   Answer call(uint32_t id, Bytes head, Bytes tail = {});
   // For the child of a fork, which must not destroy the session.
   void abandon() noexcept { link_->abandon(); }
@@ -33,6 +36,7 @@ class Session final : private transport::Listener {
   void on_landed(uint64_t /*tag*/, size_t /*size*/) override {}
   void on_failed(const std::string& /*reason*/) override {}
 
+  std::optional<admission::Annex> reply_;
   std::unique_ptr<transport::Link> link_;
   protocol::FrameReader replies_;
   int driver_version_ = 0;

@@ -17,7 +17,7 @@
 
 namespace fargpu {
 
-enum class Refusal : uint8_t { kUnreachable, kKey, kVersion, kBusy, kEnded };
+enum class Refusal : uint8_t { kUnreachable, kKey, kVersion, kBusy, kEnded, kNoGpu };
 
 // what() is one line: the server, the cause and the remedy.
 class AdmissionError : public Error {

@@ -1,41 +1,29 @@
 #include "server/daemon/config.h"
 
 #include <netdb.h>
-#include <netinet/in.h>
-#include <pwd.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <cstdlib>
 #include <cstring>
 
+#include "common/duration.h"
 #include "common/log.h"
 #include "common/server_list.h"
-#include "common/variables.h"
 #include "server/daemon/cache_folder.h"
+#include "server/daemon/settings.h"
+#include "server/daemon/tenant_settings.h"
+#include "server/event_log.h"
+#include "server/ledger.h"
 #include "server/library_path.h"
 
 namespace fargpu::daemon {
 namespace {
 
-constexpr size_t kMostSessions = 4096;
-constexpr const char* kNvidiaDriver = "libcuda.so.1";
+constexpr uint16_t kMetricsPort = 9308;
 
-const Option kListen{"--listen", "HOST[:PORT]", "Where to listen; port 0 picks a free one", "127.0.0.1:8308"};
-const Option kEmulate{"--emulate", "", "Serve an emulated GPU, or N of them with --emulate=N"};
-const Option kKeyFile{"--key-file", "FILE", "Admit only clients that hold this key; needed beyond loopback"};
-const Option kDriver{"--driver", "PATH", "The CUDA driver that workers load", kNvidiaDriver};
-const Option kCacheDir{"--cache-dir", "FOLDER",
-                       "Where kernel images are kept (default: ~/.cache/fargpu, or /var/cache/fargpu for root)"};
-const Option kCacheSize{"--cache-size", "SIZE", "The most that the cache holds; 0 turns it off", "1 GiB"};
-const Option kUser{"--user", "USER", "Whom a root daemon runs workers as (default: nobody, beyond loopback)"};
-const Option kMaxSessions{"--max-sessions", "N", "The most client processes at once", "256"};
-const Option kRdmaDevices{"--rdma-devices", "LIST", variables::kRdmaDevices.help, variables::kRdmaDevices.fallback};
-const Option kGidIndex{"--gid-index", "N", variables::kGidIndex.help, variables::kGidIndex.fallback};
-const Option kShmDir{"--shm-dir", "FOLDER", variables::kShmDir.help, variables::kShmDir.fallback};
-const Option kPrivate{"--private", "", "", "no"};
-
-Endpoint resolve(const Input& input) {
-  const ServerAddress address = parse_listen_address(input);
+Endpoint resolve(const Input& input, const ServerAddress& address) {
   const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
   if (const int error = ::getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &found)) {
@@ -48,25 +36,40 @@ Endpoint resolve(const Input& input) {
 }
 
 bool is_loopback(const Endpoint& endpoint) {
-  if (endpoint.address.ss_family == AF_INET) {
-    return ntohl(reinterpret_cast<const sockaddr_in*>(&endpoint.address)->sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
-  }
-  const in6_addr& address = reinterpret_cast<const sockaddr_in6*>(&endpoint.address)->sin6_addr;
-  return IN6_IS_ADDR_LOOPBACK(&address) || (IN6_IS_ADDR_V4MAPPED(&address) && address.s6_addr[12] == IN_LOOPBACKNET);
+  return admission::is_loopback(reinterpret_cast<const sockaddr&>(endpoint.address));
 }
 
-std::optional<Account> worker_account(std::optional<Input> user, bool loopback) {
-  const uid_t self = ::geteuid();
-  if (!user && self == 0 && !loopback) user = Input(kUser.name, "nobody");
-  if (!user) return std::nullopt;
-  const passwd* entry = ::getpwnam(user->value().c_str());
-  if (entry == nullptr && user->value().find_first_not_of("0123456789") == std::string::npos) {
-    entry = ::getpwuid(user->count(0, UINT32_MAX));
+bool same_endpoint(const Endpoint& one, const Endpoint& other) {
+  return one.size == other.size && std::memcmp(&one.address, &other.address, one.size) == 0;
+}
+
+std::optional<Endpoint> metrics_endpoint(const Input& input) {
+  const std::string word = lower_case(input.value());
+  ServerAddress address{"127.0.0.1", kMetricsPort};
+  if (word == "off" || word == "no" || word == "false") return std::nullopt;
+  if (word.find_first_not_of("0123456789") == std::string::npos) {
+    address.port = input.count(0, UINT16_MAX);
+  } else if (word != "on" && word != "yes" && word != "true") {
+    address = parse_listen_address(input);
+    if (address.port == kDefaultPort && !word.ends_with(text(":{}", kDefaultPort))) address.port = kMetricsPort;
   }
-  if (entry == nullptr) user->reject("there is no such user; name one that `getent passwd` lists");
-  if (entry->pw_uid == self) return std::nullopt;
-  if (self != 0) user->reject("only root can run workers as another user; start fargpud as root, or as that user");
-  return Account{entry->pw_name, entry->pw_uid, entry->pw_gid};
+  return resolve(input, address);
+}
+
+// Nothing for auto.
+std::optional<bool> switch_or_auto(const Input& input) {
+  if (lower_case(input.value()) == "auto") return std::nullopt;
+  try {
+    return input.boolean();
+  } catch (const Error&) {
+    input.reject("use yes, no or auto");
+  }
+}
+
+bool is_json_format(const Input& input) {
+  const std::string word = lower_case(input.value());
+  if (word != "text" && word != "json") input.reject("use text or json");
+  return word == "json";
 }
 
 std::string installed_part(const std::string& name, int access) {
@@ -77,31 +80,53 @@ std::string installed_part(const std::string& name, int access) {
   return path;
 }
 
-void choose_driver(const Arguments& arguments, Config& config) {
-  const Input driver = *arguments.find(kDriver);
-  const std::optional<Input> emulate = arguments.find(kEmulate);
+void choose_driver(const Settings& settings, Config& config) {
+  const Input driver = settings[setting::kDriver];
+  const std::optional<Input> emulate = settings.find(setting::kEmulate);
   const int gpus = emulate ? parse_emulated_gpus(*emulate) : 0;
   if (gpus == 0) {
     // A bare name is for the dynamic loader to find.
     const bool is_name = !driver.value().empty() && driver.value().find('/') == std::string::npos;
     config.assignment.driver = is_name ? driver.value() : driver.path();
+    const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+    // The kernel's list says nothing of another driver's GPUs.
+    if (visible != nullptr || driver.value().find("libcuda.so") != std::string::npos) {
+      config.gpus = NodeGpus::nvidia(visible);
+    }
     return;
   }
-  if (driver.value() != kNvidiaDriver) driver.reject("--emulate brings its own driver; give only one of the two");
+  if (driver.value() != setting::kDriver.fallback) {
+    driver.reject("--emulate brings its own driver; give only one of the two");
+  }
   config.assignment.driver = installed_part("libfargpu-emulator.so", R_OK);
+  config.gpus = NodeGpus::emulated(gpus);
   config.worker_environment["FARGPU_EMULATOR_DEVICES"] = std::to_string(gpus);
+  config.worker_environment.erase("CUDA_VISIBLE_DEVICES");
   const auto stand_ins = config.worker_environment.emplace(kStandInsVariable, installed("lib/fargpu/stand-ins")).first;
   config.worker_environment[kLibraryPathVariable] = stand_ins->second;
 }
 
-void choose_cache(const Arguments& arguments, Config& config) {
-  const uint64_t bytes = arguments.find(kCacheSize)->size();
-  if (bytes == 0) return;
-  const std::optional<Input> given = arguments.find(kCacheDir);
+// Asking hwloc takes time that a private daemon's program would wait for, and an emulated GPU is near nothing.
+void locate_gpus(const Input& input, Config& config) {
+  const std::optional<bool> asked = config.binds_numa;
+  if (!asked.value_or(!config.is_private && !config.worker_environment.contains(kStandInsVariable))) return;
+  try {
+    config.gpus.locate();
+  } catch (const Error& error) {
+    if (asked) input.reject(error.what());
+    log("going on without binding workers to NUMA nodes: {}", error.what());
+  }
+}
+
+void choose_cache(const Settings& settings, bool makes_folders, Config& config) {
+  config.assignment.cache_bytes = settings[setting::kCacheSize].size();
+  if (config.assignment.cache_bytes == 0) return;
+  const std::optional<Input> given = settings.find(setting::kCacheDir);
   try {
     const std::string root = given ? given->path() : default_cache_root();
-    config.assignment.cache_dir = make_cache_folder(root, config.key, config.assignment.account);
-    config.assignment.cache_bytes = bytes;
+    for (TenantSettings& tenant : config.tenants) {
+      if (makes_folders) tenant.cache_dir = make_cache_folder(root, tenant.key, tenant.account);
+    }
   } catch (const Error& error) {
     if (given) throw;
     log("going on without a cache: {}", error.what());
@@ -118,32 +143,71 @@ Variables worker_environment() {
   return environment;
 }
 
-}  // namespace
-
-std::vector<Option> options() {
-  return {kListen, kEmulate,     kKeyFile,     kDriver,   kCacheDir, kCacheSize,
-          kUser,   kMaxSessions, kRdmaDevices, kGidIndex, kShmDir,   kPrivate};
+void refuse_what_takes_a_restart(const Config& next, const Config& in_use) {
+  const auto require = [](bool same, const Setting& changed) {
+    if (!same) throw Error(text("{} has changed, which takes a restart; change it back, or restart", changed.key()));
+  };
+  require(same_endpoint(next.listen, in_use.listen), setting::kListen);
+  require(same_endpoint(next.metrics.value_or(Endpoint{}), in_use.metrics.value_or(Endpoint{})), setting::kMetrics);
+  require(next.binds_numa == in_use.binds_numa, setting::kBindNuma);
+  require(next.logs_json == in_use.logs_json, setting::kLogFormat);
+  require(next.worker_environment == in_use.worker_environment, setting::kEmulate);
+  require(next.assignment.driver == in_use.assignment.driver, setting::kDriver);
+  // An emptied file must not open a daemon to every user of the node.
+  if (in_use.has_keys() && !next.has_keys()) throw Error("no key is left; name one, or restart to serve without keys");
 }
 
-Config configure(const Arguments& arguments) {
+}  // namespace
+
+Config configure(const Arguments& arguments, const Config* in_use) {
+  const Settings settings(arguments);
   Config config;
-  const Input listen = *arguments.find(kListen);
-  config.listen = resolve(listen);
-  if (const std::optional<Input> key_file = arguments.find(kKeyFile)) config.key = Key::load(key_file->path());
-  if (!config.key && !is_loopback(config.listen)) {
+  const Input listen = settings[setting::kListen];
+  config.listen = resolve(listen, parse_listen_address(listen));
+  config.metrics = metrics_endpoint(settings[setting::kMetrics]);
+  config.max_sessions = settings[setting::kMaxSessions].count(1, kMostSessions);
+  config.assignment.link = {admission::parse_tls(settings[setting::kTls]),
+                            admission::parse_resume(settings[setting::kResume])};
+  config.drain_timeout = parse_duration(settings[setting::kDrainTimeout]);
+  config.rotates_gpus = settings[setting::kRotateGpus].boolean();
+  config.keeps_spare = settings[setting::kSpare].boolean();
+  config.logs_json = is_json_format(settings[setting::kLogFormat]);
+  config.binds_numa = switch_or_auto(settings[setting::kBindNuma]);
+  config.is_private = settings.is_private();
+  // Its program has ended, and those that outlive it lose their GPUs.
+  if (config.is_private) config.drain_timeout = {};
+  config.assignment.shares_stderr = config.is_private;
+  config.assignment.site =
+      parse_site(settings[setting::kRdmaDevices], settings[setting::kGidIndex], settings[setting::kShmDir]);
+  config.worker_environment = worker_environment();
+  choose_driver(settings, config);
+  // Leases and workers hold GPUs by their numbers.
+  if (in_use != nullptr) config.gpus = in_use->gpus;
+  config.tenants = configure_tenants(settings, config.gpus, is_loopback(config.listen));
+  if (!config.has_keys() && !is_loopback(config.listen)) {
     listen.reject("listening beyond loopback needs a key; make one with `fargpu keygen FILE` and give --key-file FILE");
   }
-  config.max_sessions = arguments.find(kMaxSessions)->count(1, kMostSessions);
-  config.is_private = arguments.find(kPrivate)->boolean();
-  config.assignment.shares_stderr = config.is_private;
-  config.assignment.account = worker_account(arguments.find(kUser), is_loopback(config.listen));
-  config.assignment.site =
-      parse_site(*arguments.find(kRdmaDevices), *arguments.find(kGidIndex), *arguments.find(kShmDir));
-  config.worker_environment = worker_environment();
-  choose_driver(arguments, config);
   config.worker = installed_part("fargpu-worker", X_OK);
-  choose_cache(arguments, config);
+  if (in_use != nullptr) refuse_what_takes_a_restart(config, *in_use);
+  if (config.logs_json && !only_checks(arguments)) log_as_json();
+  if (in_use == nullptr) locate_gpus(settings[setting::kBindNuma], config);
+  choose_cache(settings, !only_checks(arguments), config);
   return config;
+}
+
+std::string describe(const Config& config) {
+  const auto limit = [](uint64_t bytes) {
+    return bytes == 0 ? "none" : text("{} MiB", static_cast<double>(bytes) / kMiB);
+  };
+  std::string lines = "The settings are valid.\n";
+  for (const TenantSettings& tenant : config.tenants) {
+    lines += text("tenant {}: {}, gpus {}, max_clients {}, memory_limit {}, pinned_limit {}{}{}{}\n", tenant.name,
+                  tenant.key ? "key " + tenant.key->fingerprint() : "no key", gpus_text(tenant.gpus),
+                  std::min(tenant.max_clients, config.max_sessions), limit(tenant.memory_limit),
+                  limit(tenant.pinned_limit), tenant.account ? ", user " + tenant.account->name : "",
+                  tenant.is_operator ? ", operator" : "", tenant.needs_lease ? ", needs_lease" : "");
+  }
+  return lines;
 }
 
 }  // namespace fargpu::daemon

@@ -1,10 +1,11 @@
 #pragma once
 
-#include "server/daemon/config.h"
+#include "common/command_line.h"
 
 namespace fargpu::daemon {
 
-// Listens, and hands each client that authenticates to a worker, until SIGTERM or SIGINT. Throws Error.
-void serve(const Config& config);
+// Listens, and hands each client that authenticates to a worker, until SIGTERM or SIGINT. Reads the settings anew at
+// each SIGHUP. Throws Error.
+void serve(const Arguments& arguments);
 
 }  // namespace fargpu::daemon

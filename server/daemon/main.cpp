@@ -1,6 +1,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <cstdio>
+
 #include "common/command_line.h"
 #include "common/log.h"
 #include "server/daemon/config.h"
@@ -13,12 +15,19 @@ int main(int argc, char** argv) {
     if (::fcntl(number, F_GETFD) < 0) ::open("/dev/null", O_RDWR);
   }
   set_log_target("fargpud", STDERR_FILENO);
-  return run_command_line(argc, argv,
-                          {.name = "fargpud",
-                           .summary = "Serves this node's GPUs to fargpu clients",
-                           .options = daemon::options(),
-                           .run = [](const Arguments& arguments) {
-                             daemon::serve(daemon::configure(arguments));
-                             return 0;
-                           }});
+  return run_command_line(
+      argc, argv,
+      {.name = "fargpud",
+       .summary = "Serves this node's GPUs to fargpu clients",
+       .options = daemon::options(),
+       .examples = {"fargpud --emulate=2", "fargpud --listen 0.0.0.0 --key-file cluster.key --memory-limit 20g",
+                    "fargpud --config /etc/fargpu/fargpud.toml --check"},
+       .run = [](const Arguments& arguments) {
+         if (daemon::only_checks(arguments)) {
+           std::fputs(daemon::describe(daemon::configure(arguments)).c_str(), stdout);
+         } else {
+           daemon::serve(arguments);
+         }
+         return 0;
+       }});
 }

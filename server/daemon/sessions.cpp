@@ -12,21 +12,37 @@
 #include <cstring>
 
 #include "common/log.h"
+#include "server/event_log.h"
 #include "server/handover_socket.h"
 
 namespace fargpu::daemon {
 namespace {
 
-using admission::Answer;
+using Role = Session::Role;
 
 // The stack limit decides where mmap starts, and an unlimited one moves that into the clients' address windows.
 constexpr rlim_t kWorkerStack = 8 * kMiB;
 
-bool confine_worker() {
+bool confine_worker(const std::optional<cpu_set_t>& cpus) {
+  // Only speed depends on it. The worker's memory follows, since Linux takes a page from the node that first uses it.
+  if (cpus) ::sched_setaffinity(0, sizeof *cpus, &*cpus);
   rlimit stack{};
   if (::getrlimit(RLIMIT_STACK, &stack) != 0) return false;
   stack.rlim_cur = std::min(kWorkerStack, stack.rlim_max);
   return ::setrlimit(RLIMIT_STACK, &stack) == 0 && ::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0;
+}
+
+std::vector<int> order_of(const Placement& placement, const NodeGpus& node) {
+  const size_t rotation = placement.rotation.value_or(0);
+  if (placement.gpus == node.all() && rotation == 0) return {};
+  std::vector<int> order = members(placement.gpus);
+  std::rotate(order.begin(), order.begin() + static_cast<ptrdiff_t>(rotation), order.end());
+  return order;
+}
+
+void log_session(const char* event, const Session& session, const EventField& detail, std::string_view message) {
+  log_event(event, {{"worker", session.worker}, {"tenant", session.tenant().name()}, {"peer", session.peer}, detail},
+            message);
 }
 
 }  // namespace
@@ -35,30 +51,49 @@ Sessions::~Sessions() {
   for (const Session& session : sessions_) ::kill(session.worker, SIGKILL);
   for (const Session& session : sessions_) {
     TEMP_FAILURE_RETRY(::waitpid(session.worker, nullptr, 0));
-    if (!config_.is_private) log("worker {} for {} was stopped with the daemon", session.worker, session.peer);
+    if (config_.is_private || session.is_spare()) continue;
+    log_session("session_ended", session, {"signal", SIGKILL},
+                text("worker {} for {} was stopped with the daemon", session.worker, session.peer));
   }
 }
 
-Sessions::Decision Sessions::admit(const admission::Token& token, const std::string& peer) {
-  if (token != admission::Token{}) return {find(token) != nullptr ? Answer::kAdmitted : Answer::kNoSession, token};
-  reap();
-  if (sessions_.size() >= config_.max_sessions) {
-    if (!config_.is_private) log("refused {}: {} sessions are open; raise --max-sessions", peer, sessions_.size());
-    return {Answer::kFull};
-  }
-  try {
-    sessions_.push_back(start(peer));
-  } catch (const Error& error) {
-    log("refused {}: {}", peer, error.what());
-    return {Answer::kNoWorker};
-  }
-  if (!config_.is_private) log("worker {} serves {}", sessions_.back().worker, peer);
-  return {Answer::kAdmitted, sessions_.back().token};
+size_t Sessions::count(const Tenant* tenant) const {
+  return std::ranges::count_if(sessions_, [&](const Session& each) {
+    return !each.is_spare() && (tenant == nullptr || &each.tenant() == tenant);
+  });
 }
 
-// If this fails the connection closes, which is how the client learns of it.
-void Sessions::hand_over(const admission::Token& token, const Fd& socket) {
-  send_socket(find(token)->handover, socket);
+const Session* Sessions::find(const Tenant& tenant, const admission::Token& token) const {
+  const auto found = std::ranges::find_if(sessions_, [&](const Session& each) {
+    return same_secret(each.token, token) && &each.tenant() == &tenant && !each.is_spare();
+  });
+  return found == sessions_.end() ? nullptr : &*found;
+}
+
+const Session& Sessions::open(Role role, const Placement& placement, const Lease& lease, const std::string& peer) {
+  const auto ready = std::ranges::find(sessions_, Role::kSpare, &Session::role);
+  bool is_warm = role == Role::kClient && ready != sessions_.end() && ready->placement == placement;
+  if (is_warm) {
+    ready->role = role;
+    ready->peer = peer;
+    is_warm = brief(*ready);
+    if (!is_warm) {
+      ready->role = Role::kSpare;
+      dismiss_spare();
+    }
+  }
+  Session& session = is_warm ? *ready : start({.role = role, .placement = placement, .peer = peer});
+  session.lease = lease;
+  session.since = std::chrono::steady_clock::now();
+  ++session.tenant().totals.sessions;
+  if (!config_.is_private) {
+    const std::string& tenant = session.tenant().name();
+    log_session("session_started", session, {"gpus", gpus_text(placement.gpus)},
+                text("worker {} serves {}{}{}", session.worker, peer,
+                     tenant == kDefaultTenant ? "" : " of the tenant " + tenant,
+                     lease.exclusive ? " with an exclusive lease on GPU " + gpus_text(lease.gpus) : ""));
+  }
+  return session;
 }
 
 void Sessions::reap() {
@@ -67,44 +102,94 @@ void Sessions::reap() {
     const auto session = std::ranges::find(sessions_, pid, &Session::worker);
     // The first process of a container inherits every orphan.
     if (session == sessions_.end()) continue;
-    const Session ended = std::move(*session);
+    Session ended = std::move(*session);
     sessions_.erase(session);
-    log_end(ended, status);
+    ended.handover.reset();
+    ended.tenant().clear_slot(ended.slot);
+    if (ended.role == Role::kSpare) {
+      spare_failed_ = true;
+      log_event("spare_failed", {{"worker", pid}}, text("the spare worker {} has ended by itself", pid));
+    } else if (!ended.is_spare()) {
+      if (status != 0) ++ended.tenant().totals.crashes;
+      log_end(ended, status);
+    }
   }
 }
 
-Sessions::Session* Sessions::find(const admission::Token& token) {
-  const auto found =
-      std::ranges::find_if(sessions_, [&](const Session& each) { return same_secret(each.token, token); });
+const Session* Sessions::spare() const {
+  const auto found = std::ranges::find_if(sessions_, &Session::is_spare);
   return found == sessions_.end() ? nullptr : &*found;
 }
 
-Sessions::Session Sessions::start(const std::string& peer) const {
+void Sessions::start_spare(const Placement& placement) { start({.role = Role::kSpare, .placement = placement}); }
+
+void Sessions::dismiss_spare() {
+  const auto ready = std::ranges::find(sessions_, Role::kSpare, &Session::role);
+  if (ready == sessions_.end()) return;
+  ready->role = Role::kDismissedSpare;
+  ::kill(ready->worker, SIGKILL);
+}
+
+Session& Sessions::start(Session session) {
   std::array<int, 2> ends{};
   if (::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     throw Error(text("cannot make a socket for a worker: {}; raise `ulimit -n`", errno_text(errno)));
   }
-  Fd ours(ends[0]);
+  session.handover.reset(ends[0]);
   const Fd theirs(ends[1]);
-  Session session{.token = random_secret(), .peer = peer, .handover = std::move(ours)};
+  session.token = random_secret();
+  const Placement& placement = session.placement;
+  session.order = order_of(placement, config_.gpus);
+  Variables environment = config_.worker_environment;
+  if (!session.order.empty()) environment["CUDA_VISIBLE_DEVICES"] = config_.gpus.fence(session.order);
+  // GPUs are rotated for processes that each use their first.
+  const std::optional<cpu_set_t> cpus = config_.gpus.cpus_near(
+      placement.rotation ? gpu_bit(members(placement.gpus)[*placement.rotation]) : placement.gpus);
+
+  session.slot = session.tenant().take_slot();
+  try {
+    if (!brief(session)) throw Error(text("cannot brief a worker: {}", errno_text(errno)));
+    static_assert(kHandoverDescriptor == 3 && kLedgerDescriptor == 4);
+    session.worker =
+        spawn({.command = {config_.worker},
+               .environment = environment,
+               .descriptors = {-1, STDERR_FILENO, STDERR_FILENO, theirs.get(), session.tenant().ledger_file().get()},
+               .prepare = [&cpus] { return confine_worker(cpus); }});
+  } catch (const Error&) {
+    session.tenant().clear_slot(session.slot);
+    throw;
+  }
+  return sessions_.emplace_back(std::move(session));
+}
+
+bool Sessions::brief(const Session& session) const {
+  const TenantSettings& tenant = session.tenant().settings();
   Assignment assignment = config_.assignment;
-  assignment.peer = peer;
-  if (!send_assignment(session.handover, assignment)) throw Error(text("cannot brief a worker: {}", errno_text(errno)));
-  static_assert(kHandoverDescriptor == 3);
-  session.worker = spawn({.command = {config_.worker},
-                          .environment = config_.worker_environment,
-                          .descriptors = {-1, STDERR_FILENO, STDERR_FILENO, theirs.get()},
-                          .prepare = confine_worker});
-  return session;
+  assignment.peer = session.peer;
+  assignment.account = tenant.account;
+  assignment.cache_dir = tenant.cache_dir;
+  if (tenant.cache_dir.empty()) assignment.cache_bytes = 0;
+  assignment.tenancy = {.secret = session.tenant().secret(),
+                        .slot = session.slot,
+                        .gpu_count = static_cast<uint32_t>(session.order.size()),
+                        .window_top = session.placement.window_top,
+                        .is_spare = session.is_spare(),
+                        .only_watches = session.role == Role::kWatcher,
+                        .logs_json = config_.logs_json};
+  std::ranges::copy(session.order, assignment.tenancy.gpus.begin());
+  return send_assignment(session.handover, assignment);
 }
 
 void Sessions::log_end(const Session& session, int status) const {
   if (WIFSIGNALED(status)) {
     const int signal = WTERMSIG(status);
     if (config_.is_private && (signal == SIGKILL || signal == SIGTERM)) return;
-    log("worker {} for {} was ended by signal {} ({})", session.worker, session.peer, signal, ::strsignal(signal));
+    log_session("session_ended", session, {"signal", signal},
+                text("worker {} for {} was ended by signal {} ({})", session.worker, session.peer, signal,
+                     ::strsignal(signal)));
   } else if (!config_.is_private) {
-    log("worker {} for {} exited with status {}", session.worker, session.peer, WEXITSTATUS(status));
+    log_session("session_ended", session, {"status", WEXITSTATUS(status)},
+                text("worker {} for {} exited with status {}", session.worker, session.peer, WEXITSTATUS(status)));
   }
 }
 

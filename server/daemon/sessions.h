@@ -2,50 +2,83 @@
 
 #include <sys/types.h>
 
+#include <chrono>
+#include <list>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "common/fd.h"
 #include "protocol/admission/handshake.h"
 #include "server/daemon/config.h"
+#include "server/daemon/lease.h"
 
 namespace fargpu::daemon {
 
-// The running workers, one for each client process.
+// What is fixed once a worker has started the driver.
+struct Placement {
+  TenantPtr tenant;
+  GpuSet gpus = 0;
+  std::optional<size_t> rotation;  // Which of them, counting round, comes first.
+  uint64_t window_top = 0;
+
+  bool operator==(const Placement&) const = default;
+};
+
+struct Session {
+  enum class Role : uint8_t { kClient, kWatcher, kSpare, kDismissedSpare };
+
+  Role role = Role::kClient;
+  Placement placement;
+  std::vector<int> order;  // The worker's GPUs. Empty if it has all, as the server counts them.
+  Lease lease;             // Of no GPU, unless it is a client.
+  admission::Token token{};
+  std::string peer;
+  std::chrono::steady_clock::time_point since;
+  uint32_t slot = 0;
+  pid_t worker = 0;
+  Fd handover;
+
+  bool is_spare() const { return role == Role::kSpare || role == Role::kDismissedSpare; }
+  Tenant& tenant() const { return *placement.tenant; }
+};
+
+// The running workers: one for each client process, and at most one spare.
 class Sessions {
  public:
-  struct Decision {
-    admission::Answer answer;
-    admission::Token token{};
-  };
-
   explicit Sessions(const Config& config) : config_(config) {}
   Sessions(const Sessions&) = delete;
   Sessions& operator=(const Sessions&) = delete;
   // Ends every worker, and waits for it.
   ~Sessions();
 
-  // For an authenticated client: finds its session, or starts one if the token is zeros.
-  Decision admit(const admission::Token& token, const std::string& peer);
-  // Gives an admitted connection to its session's worker.
-  void hand_over(const admission::Token& token, const Fd& socket);
+  const std::list<Session>& all() const { return sessions_; }
+  // Of one tenant, or of all. A spare does not count.
+  size_t count(const Tenant* tenant = nullptr) const;
+  // Null unless the session is open and is this tenant's.
+  const Session* find(const Tenant& tenant, const admission::Token& token) const;
+
+  // Uses the spare if it has that placement. Throws Error.
+  const Session& open(Session::Role role, const Placement& placement, const Lease& lease, const std::string& peer);
   // Collects the workers that have ended.
   void reap();
 
- private:
-  struct Session {
-    admission::Token token;
-    std::string peer;
-    pid_t worker = 0;
-    Fd handover;
-  };
+  // Null if there is none, ready or dismissed.
+  const Session* spare() const;
+  // Throws Error.
+  void start_spare(const Placement& placement);
+  void dismiss_spare();
+  // Whether a spare has ended by itself since this was last asked.
+  bool spare_failed() { return std::exchange(spare_failed_, false); }
 
-  Session* find(const admission::Token& token);
-  Session start(const std::string& peer) const;
+ private:
+  Session& start(Session session);
+  bool brief(const Session& session) const;
   void log_end(const Session& session, int status) const;
 
   const Config& config_;
-  std::vector<Session> sessions_;
+  std::list<Session> sessions_;
+  bool spare_failed_ = false;
 };
 
 }  // namespace fargpu::daemon

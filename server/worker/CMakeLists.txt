@@ -7,8 +7,9 @@ fargpu_library(fargpu_worker_parts
   USES fargpu_protocol fargpu_admission fargpu_transport)
 add_subdirectory(libraries)
 
-add_executable(fargpu_worker main.cpp)
-target_link_libraries(fargpu_worker PRIVATE fargpu_worker_parts fargpu_handover)
+target_link_libraries(fargpu_worker_parts PUBLIC fargpu_tenancy)
+add_executable(fargpu_worker main.cpp spare.cpp)
+target_link_libraries(fargpu_worker PRIVATE fargpu_worker_parts fargpu_event_log fargpu_handover)
 set_target_properties(fargpu_worker PROPERTIES
   OUTPUT_NAME fargpu-worker
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/fargpu)

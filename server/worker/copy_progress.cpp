@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "server/tenancy.h"
 #include "server/worker/copy_pipeline.h"
 
 namespace fargpu::worker {
@@ -120,6 +121,7 @@ void CopyPipeline::forward(Ring& ring, Transfer& transfer) {
       release(ring, piece.start, piece.end);
     } else {
       ring.in_flight.emplace(piece.start, piece.end);
+      count_sent(data.size());
       link_.write(
           {data, transfer.target, transfer.offset + piece.skipped, protocol::Tag{ring.number, piece.start}.encode()});
     }

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "common/thread.h"
+#include "server/tenancy.h"
 #include "server/worker/framework_calls.h"
 #include "server/worker/libraries/calls.h"
 #include "server/worker/linker_calls.h"
@@ -19,7 +20,11 @@ constexpr auto kCallSpin = 100us;
 constexpr size_t kMaxExecutors = 4096;
 
 FrameReader reader_for(transport::Channel& channel, std::chrono::microseconds spin) {
-  return FrameReader([&channel, spin](MutableBytes into) { return channel.receive(into, spin); });
+  return FrameReader([&channel, spin](MutableBytes into) {
+    const size_t size = channel.receive(into, spin);
+    count_received(size);
+    return size;
+  });
 }
 
 }  // namespace
@@ -30,6 +35,8 @@ Dispatcher::Dispatcher(Worker& worker)
        {generated_handlers(), session_handlers(), code_handlers(), linker_handlers(), stream_handlers(),
         copy_handlers(), framework_handlers(), nvml_handlers(), library_handlers(), probe_handlers()}) {
     for (const Handler& handler : group) {
+      if (own_tenancy().only_watches && handler.id != OpenSession::kId && group.data() != nvml_handlers().data())
+        continue;
       if (!handlers_.emplace(handler.id, &handler).second) bug("two calls have one id");
     }
   }

@@ -3,8 +3,10 @@
 
 #include "common/log.h"
 #include "common/thread.h"
+#include "server/event_log.h"
 #include "server/handover.h"
 #include "server/worker/dispatcher.h"
+#include "server/worker/spare.h"
 
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 #include <sanitizer/common_interface_defs.h>
@@ -23,8 +25,10 @@ void keep_own_log() {
 }
 
 [[noreturn]] void serve() {
-  const Assignment assignment = receive_assignment();
+  Assignment assignment = receive_assignment();
+  enter_tenancy(assignment.tenancy);
   keep_own_log();
+  if (assignment.tenancy.logs_json) log_as_json();
   Driver driver;
   std::string problem;
   try {
@@ -33,6 +37,7 @@ void keep_own_log() {
     problem = error.what();
   }
   drop_rights(assignment);
+  if (assignment.tenancy.is_spare) assignment = wait_as_spare(driver, assignment);
 
   // Never destroyed: other threads use them until the process ends.
   transport::Link& link = *accept_link(assignment).release();

@@ -1,5 +1,7 @@
 #include "server/worker/outbox.h"
 
+#include "server/tenancy.h"
+
 namespace fargpu::worker {
 namespace {
 constexpr size_t kEnvelopeBytes = kMiB;
@@ -21,6 +23,7 @@ void Outbox::reply(uint64_t thread, CUresult status, Bytes outputs) {
   frame_.put(reply);
   frame_.append(unsent_);
   frame_.append(outputs);
+  count_sent(frame_.bytes().size());
   link_.channel(transport::ChannelId::kCalls).send(frame_.bytes());
 }
 
@@ -40,6 +43,7 @@ void Outbox::send_bulletins(size_t keep) {
     frame_.clear();
     frame_.put_message(protocol::Bulletin{++turn_}, unsent_.first(unsent_.size() - rest.rest().size()));
     unsent_ = rest.rest();
+    count_sent(frame_.bytes().size());
     link_.channel(transport::ChannelId::kControl).send(frame_.bytes());
   }
 }

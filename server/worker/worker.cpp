@@ -4,6 +4,7 @@
 
 #include "common/log.h"
 #include "common/thread.h"
+#include "server/tenancy.h"
 #include "server/worker/pump_pace.h"
 
 namespace fargpu::worker {
@@ -163,6 +164,7 @@ void Worker::on_sent(uint64_t tag) {
 }
 
 void Worker::on_landed(uint64_t tag, size_t size) {
+  count_received(size);
   guarded([&] {
     const auto piece = protocol::Tag::decode(tag);
     piece.lane == protocol::Tag::kNoLane ? host_functions.on_twin_bytes(piece.run(), size)

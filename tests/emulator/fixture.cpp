@@ -79,6 +79,7 @@ Gate::Gate(CUstream stream) {
 
 void Emulator::SetUp() {
   ::setenv("FARGPU_EMULATOR_DEVICES", " 2 ", 1);
+  ::unsetenv("CUDA_VISIBLE_DEVICES");
   ASSERT_EQ(cuInit(0), CUDA_SUCCESS);
   ok(cuCtxCreate(&context_, nullptr, 0, 0));
   ASSERT_EQ(cuModuleLoadData(&module_, kPtx), CUDA_SUCCESS);

@@ -28,7 +28,7 @@ TestDaemon::TestDaemon(const std::vector<std::string>& arguments, const Environm
 }
 
 TestDaemon::~TestDaemon() {
-  process_.kill(SIGTERM);
+  process_.kill(SIGINT);
   process_.kill(SIGCONT);
   eventually([this] { return !process_.running(); });
 }

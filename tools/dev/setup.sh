@@ -18,9 +18,11 @@ system_packages=(
   liblz4-dev
   librdmacm-dev
   libssl-dev
+  libtomlplusplus-dev
   libxxhash-dev
   libzstd-dev
   ninja-build
+  nlohmann-json3-dev
   python3-dev
   python3-venv
   qemu-system-x86

@@ -158,7 +158,7 @@ TEST_F(Daemon, AsRootBeyondLoopbackRunsWorkersAsNobody) {
 
 TEST_F(Daemon, TakesItsWorkersWithIt) {
   for (const int signal : {SIGTERM, SIGINT, SIGKILL}) {
-    TestDaemon daemon = tree_.daemon();
+    TestDaemon daemon = tree_.daemon({"--drain-timeout", "50 ms"});
     const auto link = link_to(daemon.address());
     const pid_t worker = daemon.workers().at(0);
     daemon.process().kill(signal);

@@ -1,0 +1,323 @@
+#include "server/daemon/desk.h"
+
+#include <algorithm>
+#include <bit>
+#include <csignal>
+
+#include "common/duration.h"
+#include "common/error.h"
+#include "common/log.h"
+#include "common/settings.h"
+#include "server/daemon/status.h"
+#include "server/event_log.h"
+
+namespace fargpu::daemon {
+namespace {
+
+using admission::Answer;
+using admission::Errand;
+using std::chrono::milliseconds;
+
+// The worker of a program that has just ended holds its lease until the driver has let go.
+constexpr milliseconds kLeaseGrace{1000};
+// Less than the 5 s that a client allows beyond its wait.
+constexpr milliseconds kSpareGrace{4000};
+
+milliseconds wait_of(const Errand& errand) {
+  return milliseconds(std::min<uint64_t>(errand.wait_ms, kLongestDuration.count()));
+}
+
+// `words` follow "it", the server.
+Decision decline(Answer answer, const std::string& words, milliseconds patience = {}) {
+  Decision decision{.answer = answer, .reason = "the server " + words, .patience = patience};
+  decision.reply.put_text(admission::Field::kReason, "it " + words);
+  return decision;
+}
+
+Decision decline_gpu(const std::string& words) {
+  Decision decision{.reason = "the server " + words};
+  decision.reply.put_text(admission::kNoGpuField, words);
+  return decision;
+}
+
+Decision tell_gpus(const std::vector<int>& gpus) {
+  Decision decision;
+  decision.reply.put_text(admission::kGpusField, std::string(gpus.begin(), gpus.end()));
+  return decision;
+}
+
+Decision admit_to(const Session& session) {
+  Decision decision = tell_gpus(session.order);
+  decision.answer = Answer::kAdmitted;
+  decision.session = &session;
+  return decision;
+}
+
+Decision decline_while_draining() {
+  return decline(Answer::kFull, "is shutting down; try again later, or use another");
+}
+
+bool wants_whole(const Errand& errand) { return (errand.flags & Errand::kWholeServer) != 0; }
+
+// An operator reaches every tenant's leases, also by the short name that the status gives.
+bool is_meant(const Lease& lease, const Tenant& asker, const Errand& errand) {
+  const std::string_view name = admission::text_of(errand.lease);
+  const std::string_view tenant = admission::text_of(errand.tenant);
+  if (!tenant.empty() && tenant != lease.tenant->name()) return false;
+  if (asker.settings().is_operator) return lease.name == name || lease.shown_name() == name;
+  return lease.name == name && lease.tenant.get() == &asker;
+}
+
+std::optional<Decision> refuse_lease_errand(const Tenant& asker, const Errand& errand) {
+  const std::string_view tenant = admission::text_of(errand.tenant);
+  if (errand.lease.front() == '\0') return decline(Answer::kRefused, "needs the lease's name; give one");
+  if (asker.settings().is_operator) return std::nullopt;
+  if (!tenant.empty() && tenant != asker.name()) {
+    return decline(Answer::kRefused, "lets only an operator act for another tenant; use an operator's key");
+  }
+  if (asker.settings().needs_lease && errand.kind != Errand::kShowLease) {
+    return decline(Answer::kRefused, "lets only an operator take and end this tenant's leases; use an operator's key");
+  }
+  return std::nullopt;
+}
+
+void log_hold(const char* event, const Lease& hold, const char* what) {
+  const std::string name = hold.shown_name();
+  const std::string gpus = gpus_text(hold.gpus);
+  log_event(event, {{"lease", name}, {"tenant", hold.tenant->name()}, {"gpus", gpus}},
+            text("the lease \"{}\" of the tenant {} on GPU {} {}", name, hold.tenant->name(), gpus, what));
+}
+
+}  // namespace
+
+Desk::Desk(Config config) : config_(std::move(config)) {
+  tenants_.apply(config_.tenants);
+  expect_first_tenant();
+}
+
+Decision Desk::decide(const TenantPtr& tenant, const admission::Token& token, const std::optional<Errand>& errand,
+                      const std::string& peer) {
+  if (token != admission::Token{}) {
+    const Session* session = sessions_.find(*tenant, token);
+    if (session == nullptr) return {.answer = Answer::kNoSession};
+    return admit_to(*session);
+  }
+  // Such a client may mean a GPU by its number, and would not hear of a new order.
+  if (!errand) return open_session(tenant, {.flags = Errand::kWholeServer}, false, peer);
+  switch (errand->kind) {
+    case Errand::kCompute:
+    case Errand::kWatch:
+      return open_session(tenant, *errand, wants_whole(*errand), peer);
+    case Errand::kStatus:
+      return {.reply = admission::Annex().put_text(admission::kStatusField, to_json(status_of(*this, tenant.get())))};
+    case Errand::kTakeLease:
+      return take_lease(*tenant, *errand);
+    case Errand::kShowLease:
+      return show_lease(*tenant, *errand);
+    case Errand::kEndLease:
+      return end_lease(*tenant, *errand);
+  }
+  return decline(Answer::kRefused, "does not know this request; install the same fargpu release on both");
+}
+
+Decision Desk::open_session(const TenantPtr& tenant, const Errand& errand, bool may_rotate, const std::string& peer) {
+  if (draining_) return decline_while_draining();
+  const bool watches = errand.kind == Errand::kWatch;
+  Lease lease{tenant, std::string(admission::text_of(errand.lease)), 0, (errand.flags & Errand::kExclusive) != 0};
+  const auto hold = std::ranges::find_if(holds_, [&](const Lease& each) { return each.is_part_of(lease); });
+  const bool held = hold != holds_.end();
+  if (!held && tenant->settings().needs_lease) {
+    return decline(Answer::kRefused,
+                   "admits this key only to a lease that was taken for it; set FARGPU_LEASE_NAME to that lease's name");
+  }
+  const GpuSet open_to_it = held ? hold->gpus : tenant->settings().gpus;
+  if (auto refusal = refuse_gpus(errand, open_to_it, held ? "lease" : "key")) return *refusal;
+  if (auto refusal = refuse_crowd(*tenant, errand)) return *refusal;
+
+  Placement placement{tenant, wants_whole(errand) ? open_to_it : errand.gpus, {}, errand.window_top};
+  if (may_rotate && !watches) placement.rotation = rotation(*tenant, placement.gpus);
+  lease.gpus = watches ? 0 : placement.gpus;
+  lease.exclusive = !watches && (lease.exclusive || held);
+  if ((denied_to(lease) & lease.gpus) != 0) return refuse_leased(lease, open_to_it, errand);
+  const Session* spare = sessions_.spare();
+  if (spare != nullptr && !(spare->role == Session::Role::kSpare && spare->placement == placement)) {
+    if (auto refusal = clear_spare(lease, errand)) return *refusal;
+  }
+
+  try {
+    const Session& session =
+        sessions_.open(watches ? Session::Role::kWatcher : Session::Role::kClient, placement, lease, peer);
+    if (placement.rotation) {
+      ++tenant->turn;
+      placement.rotation = rotation(*tenant, placement.gpus);
+    }
+    // Without a window, there is no telling where the client wants its addresses.
+    if (!watches && placement.window_top != 0) expected_ = placement;
+    return admit_to(session);
+  } catch (const Error& error) {
+    return {.answer = Answer::kNoWorker, .reason = error.what()};
+  }
+}
+
+Decision Desk::take_lease(const Tenant& asker, const Errand& errand) {
+  if (auto refusal = refuse_lease_errand(asker, errand)) return *refusal;
+  if (draining_) return decline_while_draining();
+  const std::string_view named = admission::text_of(errand.tenant);
+  Lease lease{tenants_.find(named.empty() ? asker.name() : named), std::string(admission::text_of(errand.lease)), 0,
+              true};
+  if (!lease.tenant) return decline(Answer::kRefused, text("has no tenant \"{}\"; correct --tenant", named));
+  for (const Lease& hold : holds_) {
+    if (hold.is_part_of(lease)) return tell_gpus(members(hold.gpus));
+  }
+  const GpuSet open_to_it = lease.tenant->settings().gpus;
+  if (auto refusal = refuse_gpus(errand, open_to_it, "tenant")) return *refusal;
+  lease.gpus = wants_whole(errand) ? open_to_it : errand.gpus;
+  if (lease.gpus == kEveryGpu && !config_.gpus.counted()) {
+    return decline(Answer::kRefused,
+                   "cannot count its GPUs; list them as HOST/GPU, or start fargpud with CUDA_VISIBLE_DEVICES");
+  }
+  const GpuSet free = lease.gpus & ~denied_to(lease);
+  if (free == 0 || (errand.count == 0 && free != lease.gpus)) {
+    // Who takes some of many asks again and again, and has other servers to ask meanwhile.
+    if (errand.count != 0 && errand.wait_ms == 0) return tell_gpus({});
+    return refuse_leased(lease, open_to_it, errand);
+  }
+  std::vector<int> chosen = members(free);
+  if (errand.count != 0 && chosen.size() > errand.count) chosen.resize(errand.count);
+  lease.gpus = set_of(chosen);
+  if (auto refusal = clear_spare(lease, errand)) return *refusal;
+  log_hold("lease_taken", holds_.emplace_back(lease), "was taken");
+  return tell_gpus(chosen);
+}
+
+Decision Desk::show_lease(const Tenant& asker, const Errand& errand) const {
+  if (auto refusal = refuse_lease_errand(asker, errand)) return *refusal;
+  GpuSet gpus = 0;
+  for (const Lease& hold : holds_) gpus |= is_meant(hold, asker, errand) ? hold.gpus : 0;
+  return tell_gpus(members(gpus));
+}
+
+// It is done once the workers are dead, so that the next holder has the GPUs' memory to itself.
+Decision Desk::end_lease(const Tenant& asker, const Errand& errand) {
+  if (auto refusal = refuse_lease_errand(asker, errand)) return *refusal;
+  for (const Lease& hold : holds_) {
+    if (is_meant(hold, asker, errand)) log_hold("lease_ended", hold, "was ended");
+  }
+  std::erase_if(holds_, [&](const Lease& hold) { return is_meant(hold, asker, errand); });
+  size_t alive = 0;
+  for (const Session& session : sessions_.all()) {
+    if (session.is_spare() || !is_meant(session.lease, asker, errand)) continue;
+    ::kill(session.worker, SIGKILL);
+    ++alive;
+  }
+  if (alive == 0) return {};
+  return decline(Answer::kFull, text("has killed the lease's workers, but {} have not ended; check its GPUs", alive),
+                 wait_of(errand));
+}
+
+std::optional<Decision> Desk::refuse_gpus(const Errand& errand, GpuSet open_to_it, const char* whose) const {
+  const size_t count = config_.gpus.counted() ? config_.gpus.list().size() : admission::kMostGpus;
+  const uint32_t highest = std::max<uint32_t>(errand.highest_gpu, std::bit_width(errand.gpus | 1) - 1);
+  if (highest >= count) {
+    return decline_gpu(text("has no GPU {}: it has {}{}, counted from 0; correct the server list", highest,
+                            config_.gpus.counted() ? "" : "at most ", count));
+  }
+  if (errand.gpus == 0 && !wants_whole(errand)) return decline_gpu("was asked for no GPU; name one");
+  if ((errand.gpus & ~open_to_it) == 0) return std::nullopt;
+  return decline_gpu(text("does not give GPU {} to this {}, only GPU {}; correct the server list",
+                          gpus_text(errand.gpus & ~open_to_it), whose, gpus_text(open_to_it)));
+}
+
+std::optional<Decision> Desk::refuse_crowd(const Tenant& tenant, const Errand& errand) const {
+  if (const size_t open = sessions_.count(); open >= config_.max_sessions) {
+    return Decision{.answer = Answer::kFull,
+                    .reason = text("{} sessions are open; raise --max-sessions", open),
+                    .patience = wait_of(errand)};
+  }
+  if (sessions_.count(&tenant) < tenant.settings().max_clients) return std::nullopt;
+  return decline(Answer::kFull,
+                 text("has all {} clients that it admits of the tenant {}; give --wait, or raise its max_clients",
+                      tenant.settings().max_clients, tenant.name()),
+                 wait_of(errand));
+}
+
+// A spare's context takes memory, and an exclusive lease is promised all of it.
+std::optional<Decision> Desk::clear_spare(const Lease& lease, const Errand& errand) {
+  const Session* spare = sessions_.spare();
+  if (!lease.exclusive || spare == nullptr || (spare->placement.gpus & lease.gpus) == 0) return std::nullopt;
+  sessions_.dismiss_spare();
+  return decline(Answer::kFull, "has a spare worker on that GPU that will not end; check its GPUs",
+                 wait_of(errand) + kSpareGrace);
+}
+
+Decision Desk::refuse_leased(const Lease& wanted, GpuSet open_to_it, const Errand& errand) const {
+  const GpuSet denied = denied_to(wanted);
+  const GpuSet free = open_to_it & ~denied;
+  const bool can_list = free != 0 && (config_.gpus.counted() || open_to_it != kEveryGpu);
+  return decline(Answer::kFull,
+                 text("has GPU {} {}; {}{}", gpus_text(denied & wanted.gpus),
+                      wanted.exclusive ? "in use" : "under another's exclusive lease",
+                      errand.wait_ms == 0 ? "give --wait TIME or FARGPU_WAIT" : "wait longer",
+                      can_list ? ", or ask for GPU " + gpus_text(free) : ""),
+                 std::max(wait_of(errand), kLeaseGrace));
+}
+
+GpuSet Desk::denied_to(const Lease& wanted) const {
+  GpuSet denied = 0;
+  for (const Lease& hold : holds_) denied |= hold.denies(wanted);
+  for (const Session& session : sessions_.all()) denied |= session.lease.denies(wanted);
+  return denied;
+}
+
+std::optional<size_t> Desk::rotation(const Tenant& tenant, GpuSet gpus) const {
+  if (!config_.rotates_gpus || gpus == 0 || (gpus == kEveryGpu && !config_.gpus.counted())) return std::nullopt;
+  return tenant.turn % std::popcount(gpus);
+}
+
+void Desk::expect_first_tenant() {
+  const auto first =
+      std::ranges::find_if(tenants_.current(), [](const TenantPtr& each) { return !each->settings().needs_lease; });
+  expected_.reset();
+  if (first == tenants_.current().end()) return;
+  const ClientSettings usual;
+  const GpuSet gpus = (*first)->settings().gpus;
+  expected_ = Placement{*first, gpus, rotation(**first, gpus), usual.window_base + usual.window_size};
+}
+
+void Desk::tend_spare() {
+  // Another would fail alike, so the next waits for a client.
+  if (sessions_.spare_failed()) expected_.reset();
+  const bool wanted =
+      config_.keeps_spare && !draining_ && expected_ && (denied_to({expected_->tenant}) & expected_->gpus) == 0;
+  if (const Session* spare = sessions_.spare()) {
+    if (wanted && spare->placement != *expected_) sessions_.dismiss_spare();
+    return;
+  }
+  if (!wanted) return;
+  try {
+    sessions_.start_spare(*expected_);
+  } catch (const Error& error) {
+    log("going on without a spare worker: {}", error.what());
+    expected_.reset();
+  }
+}
+
+void Desk::reload(Config config) {
+  tenants_.apply(config.tenants);
+  config_ = std::move(config);
+  const auto is_orphan = [this](const Lease& hold) { return !tenants_.find(hold.tenant->name()); };
+  for (const Lease& hold : holds_) {
+    if (is_orphan(hold)) log_hold("lease_ended", hold, "has gone with its tenant");
+  }
+  std::erase_if(holds_, is_orphan);
+  // It has the user, the cache and the secret of the old settings.
+  sessions_.dismiss_spare();
+  expect_first_tenant();
+}
+
+void Desk::drain() {
+  draining_ = true;
+  sessions_.dismiss_spare();
+}
+
+}  // namespace fargpu::daemon

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+
+#include "server/daemon/tenants.h"
+
+namespace fargpu::daemon {
+
+// One holder's part of a lease. A tenant's parts that have the same name are one lease.
+struct Lease {
+  TenantPtr tenant;
+  std::string name;  // Empty for one that no other can join.
+  GpuSet gpus = 0;
+  bool exclusive = false;
+
+  bool is_part_of(const Lease& other) const { return !name.empty() && name == other.name && tenant == other.tenant; }
+  // Those of its GPUs that `other` cannot have meanwhile.
+  GpuSet denies(const Lease& other) const { return (exclusive || other.exclusive) && !is_part_of(other) ? gpus : 0; }
+
+  // Whoever knows a name can join the lease, so one that is long enough to be a secret is not shown whole.
+  std::string shown_name() const { return name.size() <= 24 ? name : name.substr(0, 8) + "..."; }
+};
+
+}  // namespace fargpu::daemon

@@ -1,0 +1,90 @@
+// Written directly, since Debian has prometheus-cpp only as a shared library, and its server starts threads.
+#include <algorithm>
+#include <functional>
+
+#include "common/text.h"
+#include "server/daemon/status.h"
+
+namespace fargpu::daemon {
+namespace {
+
+// A tenant's name is UTF-8 without control characters.
+std::string tenant_label(const Status::TenantRow& row) {
+  std::string label = "tenant=\"";
+  for (const char letter : row.tenant->name()) {
+    if (letter == '"' || letter == '\\') label += '\\';
+    label += letter;
+  }
+  return label + '"';
+}
+
+class Exposition {
+ public:
+  void family(std::string_view name, std::string_view help) {
+    name_ = name;
+    page += text("# HELP fargpu_{0} {1}\n# TYPE fargpu_{0} {2}\n", name, help,
+                 name.ends_with("_total") ? "counter" : "gauge");
+  }
+  void sample(const std::string& labels, uint64_t value) {
+    page += text("fargpu_{}{} {}\n", name_, labels.empty() ? "" : text("{{{}}}", labels), value);
+  }
+
+  std::string page;
+
+ private:
+  std::string_view name_;
+};
+
+std::string to_metrics(const Status& status) {
+  using Row = const Status::TenantRow&;
+  Exposition out;
+  const auto whole = [&](const char* name, const char* help, uint64_t value) {
+    out.family(name, help);
+    out.sample("", value);
+  };
+  const auto by_gpu = [&](const char* name, const char* help, const auto& member) {
+    out.family(name, help);
+    for (const Status::Gpu& gpu : status.gpus) out.sample(text("gpu=\"{}\"", gpu.number), gpu.*member);
+  };
+  const auto by_tenant = [&](const char* name, const char* help, const std::function<uint64_t(Row)>& value) {
+    out.family(name, help);
+    for (Row row : status.tenants) out.sample(tenant_label(row), value(row));
+  };
+  whole("draining", "1 while the daemon waits for its last clients.", status.draining ? 1 : 0);
+  whole("waiting_clients", "Clients that wait for a lease or for room.", status.waiting);
+  whole("spare_workers", "Workers that have no client yet.", status.has_spare ? 1 : 0);
+  by_gpu("gpu_clients", "Client processes that have the GPU.", &Status::Gpu::clients);
+  by_gpu("gpu_exclusive", "1 while the GPU is under an exclusive lease.", &Status::Gpu::exclusive);
+  by_tenant("clients", "Client processes.", [](Row row) { return row.clients; });
+  by_tenant("sessions_total", "Sessions opened.", [](Row row) { return row.tenant->totals.sessions; });
+  by_tenant("refusals_total", "Requests refused.", [](Row row) { return row.tenant->totals.refusals; });
+  by_tenant("worker_failures_total", "Workers that were killed or failed.",
+            [](Row row) { return row.tenant->totals.crashes; });
+  by_tenant("received_bytes_total", "Bytes from clients.", [](Row row) { return row.usage.received; });
+  by_tenant("sent_bytes_total", "Bytes to clients.", [](Row row) { return row.usage.sent; });
+  by_tenant("pinned_bytes", "Pinned host memory.", [](Row row) { return row.usage.pinned; });
+  by_tenant("pinned_limit_bytes", "The limit on pinned host memory, or 0.",
+            [](Row row) { return row.tenant->settings().pinned_limit; });
+  by_tenant("memory_limit_bytes", "The quota on each GPU, or 0.",
+            [](Row row) { return row.tenant->settings().memory_limit; });
+  out.family("memory_bytes", "Device memory.");
+  for (Row row : status.tenants) {
+    for (size_t i = 0; i < status.gpus.size(); ++i) {
+      out.sample(text("{},gpu=\"{}\"", tenant_label(row), status.gpus[i].number), row.memory_by_gpu[i]);
+    }
+  }
+  return out.page;
+}
+
+}  // namespace
+
+std::string answer_scrape(std::string_view request, const Status& status) {
+  const bool found = request.starts_with("GET /metrics ") || request.starts_with("GET /metrics?");
+  const std::string body = found ? to_metrics(status) : "Only GET /metrics is served.\n";
+  return text(
+      "HTTP/1.1 {}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\nContent-Length: {}\r\n"
+      "Connection: close\r\n\r\n{}",
+      found ? "200 OK" : "404 Not Found", body.size(), body);
+}
+
+}  // namespace fargpu::daemon

@@ -1,0 +1,145 @@
+#include "server/daemon/node_gpus.h"
+
+#include <hwloc.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <sstream>
+
+#include "server/gpu_place.h"
+#include "transport/verbs/library.h"
+
+namespace fargpu::daemon {
+namespace {
+
+using admission::kMostGpus;
+
+struct NumaCalls : transport::verbs::Library {
+  NumaCalls() : Library("libhwloc.so.15", "hwloc") {}
+
+  FARGPU_IMPORT(hwloc_bitmap_isset);
+  FARGPU_IMPORT(hwloc_get_obj_by_depth);
+  FARGPU_IMPORT(hwloc_topology_destroy);
+  FARGPU_IMPORT(hwloc_topology_init);
+  FARGPU_IMPORT(hwloc_topology_load);
+  FARGPU_IMPORT(hwloc_topology_set_type_filter);
+};
+
+}  // namespace
+
+std::vector<int> members(GpuSet set) {
+  std::vector<int> gpus;
+  for (int gpu = 0; gpu < kMostGpus; ++gpu) {
+    if ((set & gpu_bit(gpu)) != 0) gpus.push_back(gpu);
+  }
+  return gpus;
+}
+
+GpuSet set_of(const std::vector<int>& gpus) {
+  GpuSet set = 0;
+  for (const int gpu : gpus) set |= gpu_bit(gpu);
+  return set;
+}
+
+std::string gpus_text(GpuSet set) {
+  if (set == kEveryGpu) return "all";
+  std::string words;
+  for (const int gpu : members(set)) words += text("{}{}", words.empty() ? "" : ",", gpu);
+  return words;
+}
+
+NodeGpus NodeGpus::emulated(int count) {
+  NodeGpus node;
+  node.counted_ = true;
+  for (int gpu = 0; gpu < count; ++gpu) {
+    node.list_.push_back({std::to_string(gpu), "fargpu emulated GPU", text("0000:{:02x}:00.0", gpu + 1)});
+  }
+  return node;
+}
+
+NodeGpus NodeGpus::nvidia(const char* visible) {
+  NodeGpus node;
+  std::istringstream entries(visible != nullptr ? visible : "");
+  for (int gpu = 0; gpu < kMostGpus; ++gpu) {
+    const std::string bus_id = gpu_bus_id(gpu, visible);
+    std::string selector = std::to_string(gpu);
+    if (visible != nullptr ? !std::getline(entries, selector, ',') : bus_id.empty()) break;
+    node.list_.push_back({std::string(trimmed(selector)), gpu_model(bus_id), bus_id});
+  }
+  node.counted_ = visible != nullptr || !node.list_.empty();
+  return node;
+}
+
+// Only PCI devices are asked for, so hwloc's own CUDA and NVML back ends do not run.
+void NodeGpus::locate() {
+  if (std::ranges::all_of(list_, &std::string::empty, &NodeGpu::bus_id)) return;
+  const NumaCalls hwloc;
+  hwloc_topology_t topology = nullptr;
+  if (hwloc.hwloc_topology_init(&topology) != 0) throw Error("hwloc cannot start; check it with lstopo");
+  hwloc.hwloc_topology_set_type_filter(topology, HWLOC_OBJ_PCI_DEVICE, HWLOC_TYPE_FILTER_KEEP_ALL);
+  const bool loaded = hwloc.hwloc_topology_load(topology) == 0;
+  hwloc_obj_t device = loaded ? hwloc.hwloc_get_obj_by_depth(topology, HWLOC_TYPE_DEPTH_PCI_DEVICE, 0) : nullptr;
+  for (; device != nullptr; device = device->next_cousin) {
+    const auto& place = device->attr->pcidev;
+    const std::string bus_id = text("{:04x}:{:02x}:{:02x}.{:x}", place.domain, place.bus, place.dev, place.func);
+    const auto gpu = std::ranges::find(list_, bus_id, &NodeGpu::bus_id);
+    if (gpu == list_.end()) continue;
+    hwloc_obj_t home = device;
+    while (home->cpuset == nullptr) home = home->parent;
+    for (unsigned cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+      if (hwloc.hwloc_bitmap_isset(home->cpuset, cpu) != 0) CPU_SET(cpu, &gpu->near);
+    }
+  }
+  hwloc.hwloc_topology_destroy(topology);
+}
+
+GpuSet NodeGpus::all() const {
+  return !counted_ || list_.size() == kMostGpus ? kEveryGpu : gpu_bit(static_cast<int>(list_.size())) - 1;
+}
+
+GpuSet NodeGpus::parse(const Input& input) const {
+  std::string typed = lower_case(input.value());
+  if (typed == "all") return all();
+  std::ranges::replace_if(typed, [](char letter) { return letter == ',' || letter == ';'; }, ' ');
+  std::istringstream words(typed);
+  GpuSet set = 0;
+  while (!(words >> std::ws).eof()) {
+    int first = -1;
+    bool valid = static_cast<bool>(words >> first);
+    int last = first;
+    if (valid && !words.eof() && !(words >> std::ws).eof() && words.peek() == '-') {
+      valid = static_cast<bool>(words.ignore() >> last);
+    }
+    if (!valid || first < 0 || last < first || last >= kMostGpus) {
+      input.reject("not a list of GPUs; write it like [0, 1], \"0-3, 6\" or \"all\"");
+    }
+    for (int gpu = first; gpu <= last; ++gpu) set |= gpu_bit(gpu);
+    if (words.eof()) break;
+  }
+  if (set == 0) input.reject("it names no GPU; write it like [0, 1], \"0-3, 6\" or \"all\"");
+  if ((set & ~all()) != 0) input.reject(text("the daemon has {} GPUs, counted from 0; name only those", list_.size()));
+  return set;
+}
+
+std::string NodeGpus::fence(const std::vector<int>& order) const {
+  std::string selectors;
+  for (const int gpu : order) {
+    selectors += (selectors.empty() ? "" : ",") + (counted_ ? list_[gpu].selector : std::to_string(gpu));
+  }
+  return selectors;
+}
+
+std::optional<cpu_set_t> NodeGpus::cpus_near(GpuSet gpus) const {
+  cpu_set_t own{};
+  cpu_set_t near{};
+  if (!counted_ || ::sched_getaffinity(0, sizeof own, &own) != 0) return std::nullopt;
+  for (const int gpu : members(gpus)) {
+    if (CPU_COUNT(&list_[gpu].near) == 0) return std::nullopt;
+    CPU_OR(&near, &near, &list_[gpu].near);
+  }
+  CPU_AND(&near, &near, &own);
+  if (CPU_COUNT(&near) == 0) return std::nullopt;
+  return near;
+}
+
+}  // namespace fargpu::daemon

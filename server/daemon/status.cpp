@@ -1,0 +1,143 @@
+#include "server/daemon/status.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+namespace fargpu::daemon {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// Where the GPUs cannot be counted, those that someone has named.
+GpuSet gpus_to_show(const Desk& desk) {
+  if (desk.config().gpus.counted()) return desk.config().gpus.all();
+  GpuSet named = gpu_bit(0);
+  const auto add = [&](GpuSet gpus) { named |= gpus == kEveryGpu ? 0 : gpus; };
+  for (const TenantPtr& tenant : desk.tenants().current()) add(tenant->settings().gpus);
+  for (const Lease& hold : desk.holds()) add(hold.gpus);
+  for (const Session& session : desk.sessions().all()) {
+    add(session.lease.gpus);
+    for (const int gpu : members(kEveryGpu))
+      add(session.tenant().slot(session.slot).device[gpu] != 0 ? gpu_bit(gpu) : 0);
+  }
+  return named;
+}
+
+void mark_lease(const Lease& lease, Status& status) {
+  for (Status::Gpu& gpu : status.gpus) {
+    if ((lease.gpus & gpu_bit(gpu.number)) == 0) continue;
+    gpu.in_use = true;
+    gpu.exclusive |= lease.exclusive;
+  }
+}
+
+Status::TenantRow& row_of(const Tenant& tenant, const Config& config, Status& status) {
+  const auto found = std::ranges::find(status.tenants, &tenant, &Status::TenantRow::tenant);
+  if (found != status.tenants.end()) return *found;
+  status.tenants.push_back({.tenant = &tenant,
+                            .max_clients = std::min(tenant.settings().max_clients, config.max_sessions),
+                            .usage = {.received = tenant.totals.received, .sent = tenant.totals.sent},
+                            .memory_by_gpu = std::vector<uint64_t>(status.gpus.size())});
+  return status.tenants.back();
+}
+
+void add_client(const Session& session, Status::TenantRow& row, Status& status) {
+  const LedgerSlot& slot = session.tenant().slot(session.slot);
+  Status::Usage usage{.pinned = slot.pinned, .received = slot.received, .sent = slot.sent};
+  for (size_t i = 0; i < status.gpus.size(); ++i) {
+    Status::Gpu& gpu = status.gpus[i];
+    const uint64_t bytes = slot.device[gpu.number];
+    gpu.clients += (session.lease.gpus & gpu_bit(gpu.number)) != 0 ? 1 : 0;
+    gpu.memory += bytes;
+    row.memory_by_gpu[i] += bytes;
+    usage.memory += bytes;
+  }
+  ++row.clients;
+  row.usage.memory += usage.memory;
+  row.usage.pinned += usage.pinned;
+  row.usage.received += usage.received;
+  row.usage.sent += usage.sent;
+  status.clients.push_back({&session, usage});
+}
+
+Json with_usage(Json object, const Status::Usage& usage) {
+  object["memory"] = usage.memory;
+  object["pinned"] = usage.pinned;
+  object["received"] = usage.received;
+  object["sent"] = usage.sent;
+  return object;
+}
+
+const char* lease_word(bool in_use, bool exclusive) {
+  if (!in_use) return "none";
+  return exclusive ? "exclusive" : "shared";
+}
+
+}  // namespace
+
+Status status_of(const Desk& desk, const Tenant* viewer) {
+  const Config& config = desk.config();
+  const bool sees_all = viewer == nullptr || viewer->settings().is_operator;
+  Status status{.draining = desk.draining(), .waiting = desk.waiting, .has_spare = desk.sessions().spare() != nullptr};
+  for (const int number : members(gpus_to_show(desk) & (sees_all ? kEveryGpu : viewer->settings().gpus))) {
+    const NodeGpu known = config.gpus.counted() ? config.gpus.list()[number] : NodeGpu{};
+    status.gpus.push_back({.number = number, .name = known.name, .bus_id = known.bus_id});
+  }
+  for (const TenantPtr& tenant : desk.tenants().current()) {
+    if (sees_all || tenant.get() == viewer) row_of(*tenant, config, status);
+  }
+  for (const Lease& hold : desk.holds()) {
+    mark_lease(hold, status);
+    if (sees_all || hold.tenant.get() == viewer) status.holds.push_back(hold);
+  }
+  for (const Session& session : desk.sessions().all()) {
+    mark_lease(session.lease, status);
+    if (session.is_spare() || (!sees_all && &session.tenant() != viewer)) continue;
+    add_client(session, row_of(session.tenant(), config, status), status);
+  }
+  return status;
+}
+
+std::string to_json(const Status& status) {
+  Json all{{"version", FARGPU_VERSION}, {"draining", status.draining}, {"waiting", status.waiting},
+           {"gpus", Json::array()},     {"tenants", Json::array()},    {"clients", Json::array()},
+           {"leases", Json::array()}};
+  GpuSet shown = 0;
+  for (const Status::Gpu& gpu : status.gpus) {
+    shown |= gpu_bit(gpu.number);
+    all["gpus"].push_back(Json{{"gpu", gpu.number},
+                               {"name", gpu.name},
+                               {"bus_id", gpu.bus_id},
+                               {"lease", lease_word(gpu.in_use, gpu.exclusive)},
+                               {"clients", gpu.clients},
+                               {"memory", gpu.memory}});
+  }
+  for (const Status::TenantRow& row : status.tenants) {
+    const TenantSettings& settings = row.tenant->settings();
+    all["tenants"].push_back(with_usage({{"tenant", settings.name},
+                                         {"clients", row.clients},
+                                         {"max_clients", row.max_clients},
+                                         {"memory_limit", settings.memory_limit},
+                                         {"pinned_limit", settings.pinned_limit}},
+                                        row.usage));
+  }
+  const auto now = std::chrono::steady_clock::now();
+  for (const auto& [session, usage] : status.clients) {
+    all["clients"].push_back(
+        with_usage({{"peer", session->peer},
+                    {"tenant", session->tenant().name()},
+                    {"worker", session->worker},
+                    {"gpus", members(session->placement.gpus & shown)},
+                    {"lease", lease_word(session->lease.gpus != 0, session->lease.exclusive)},
+                    {"lease_name", session->lease.shown_name()},
+                    {"seconds", std::chrono::duration_cast<std::chrono::seconds>(now - session->since).count()}},
+                   usage));
+  }
+  for (const Lease& hold : status.holds) {
+    all["leases"].push_back(
+        Json{{"lease_name", hold.shown_name()}, {"tenant", hold.tenant->name()}, {"gpus", members(hold.gpus)}});
+  }
+  return all.dump(-1, ' ', true, Json::error_handler_t::replace);
+}
+
+}  // namespace fargpu::daemon

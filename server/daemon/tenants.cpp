@@ -1,0 +1,70 @@
+#include "server/daemon/tenants.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "common/error.h"
+
+namespace fargpu::daemon {
+
+// The file has no name, so only those who are handed it can map it. Sealed, it cannot be shortened under the daemon.
+Tenant::Tenant() : file_(::memfd_create("fargpu-ledger", MFD_CLOEXEC | MFD_ALLOW_SEALING)) {
+  if (!file_ || ::fchmod(file_.get(), 0) != 0 || ::ftruncate(file_.get(), sizeof(Ledger)) != 0 ||
+      ::fcntl(file_.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+    throw Error(text("cannot make a tenant's ledger: {}; raise `ulimit -n` and `ulimit -f`", errno_text(errno)));
+  }
+  mapping_ = Mapping::shared(file_.get(), sizeof(Ledger));
+}
+
+void Tenant::apply(const TenantSettings& settings) {
+  settings_ = settings;
+  ledger().memory_limit = settings.memory_limit;
+  ledger().pinned_limit = settings.pinned_limit;
+}
+
+Digest Tenant::secret() const {
+  return settings_.key ? settings_.key->sign(bytes_of("fargpu workers' secret")) : keyless_secret_;
+}
+
+uint32_t Tenant::take_slot() {
+  const auto number = static_cast<uint32_t>(std::find(taken_.begin(), taken_.end(), false) - taken_.begin());
+  if (number == ledger().slots.size()) bug("a tenant has more workers than a daemon may have");
+  if (number == taken_.size()) taken_.push_back(true);
+  taken_[number] = true;
+  ledger().slot_count = taken_.size();
+  return number;
+}
+
+void Tenant::clear_slot(uint32_t number) {
+  LedgerSlot& ended = ledger().slots[number];
+  totals.received += ended.received.exchange(0);
+  totals.sent += ended.sent.exchange(0);
+  ended.pinned = 0;
+  for (std::atomic<uint64_t>& bytes : ended.device) bytes = 0;
+  taken_[number] = false;
+}
+
+void Tenants::apply(const std::vector<TenantSettings>& wanted) {
+  std::erase_if(known_, [](const auto& tenant) { return tenant.expired(); });
+  std::vector<TenantPtr> next;
+  for (const TenantSettings& settings : wanted) {
+    const auto old = std::ranges::find(known_, settings.name, [](const auto& tenant) { return tenant.lock()->name(); });
+    next.push_back(old != known_.end() ? old->lock() : std::make_shared<Tenant>());
+  }
+  for (size_t i = 0; i < next.size(); ++i) {
+    if (next[i]->name().empty()) known_.push_back(next[i]);
+    next[i]->apply(wanted[i]);
+  }
+  current_ = std::move(next);
+}
+
+TenantPtr Tenants::find(std::string_view name) const {
+  const auto found = std::ranges::find(current_, name, &Tenant::name);
+  return found == current_.end() ? nullptr : *found;
+}
+
+}  // namespace fargpu::daemon

@@ -1,0 +1,50 @@
+// What one tenant's workers hold and have moved, in memory that they share with each other and with the daemon.
+// The daemon sets the limits, hands out the slots, and clears a slot when it has reaped its worker, so nothing that a
+// dead worker held stays counted. A worker writes only its own slot. The daemon takes the contents as numbers only.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <span>
+
+#include "protocol/admission/errand.h"
+
+namespace fargpu {
+
+inline constexpr size_t kMostSessions = 4096;
+
+// Bytes. A GPU's index is the server's number for it: see Tenancy::gpu_of().
+struct alignas(64) LedgerSlot {
+  std::array<std::atomic<uint64_t>, admission::kMostGpus> device;
+  std::atomic<uint64_t> pinned;
+  std::atomic<uint64_t> received;
+  std::atomic<uint64_t> sent;
+};
+
+// All zeros is an empty ledger without limits.
+struct Ledger {
+  std::atomic<uint64_t> memory_limit;  // On each GPU, for all slots together. 0 for none. It may change at any time.
+  std::atomic<uint64_t> pinned_limit;  // For all slots together. Likewise.
+  std::atomic<uint32_t> slot_count;    // No later slot has been handed out.
+  std::array<LedgerSlot, kMostSessions + 1> slots;  // One is for a spare worker.
+
+  std::span<const LedgerSlot> used_slots() const {
+    return std::span(slots).first(std::min<size_t>(slot_count, slots.size()));
+  }
+  uint64_t device_bytes(int gpu) const {
+    uint64_t sum = 0;
+    for (const LedgerSlot& slot : used_slots()) sum += slot.device[gpu];
+    return sum;
+  }
+  uint64_t pinned_bytes() const {
+    uint64_t sum = 0;
+    for (const LedgerSlot& slot : used_slots()) sum += slot.pinned;
+    return sum;
+  }
+};
+
+static_assert(std::atomic<uint64_t>::is_always_lock_free);
+
+}  // namespace fargpu
