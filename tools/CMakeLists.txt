@@ -6,6 +6,8 @@ target_sources(fargpu_tool PRIVATE
   check.cpp check/function_list.cpp check/object.cpp check/places.cpp check/survey.cpp library_folders.cpp smi.cpp)
 target_link_libraries(fargpu_tool PRIVATE fargpu_elf fargpu_nvml_parts)
 add_subdirectory(bench)
+target_sources(fargpu_tool PRIVATE errands.cpp lease.cpp status.cpp)
+target_link_libraries(fargpu_tool PRIVATE fargpu_client_admission nlohmann_json::nlohmann_json)
 add_subdirectory(check)
 add_subdirectory(doctor)
 add_subdirectory(memtest)

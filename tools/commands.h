@@ -9,8 +9,10 @@ Command bandwidth_command();
 Command check_command();
 Command doctor_command();
 Command keygen_command();
+Command lease_command();
 Command memtest_command();
 Command run_command();
 Command smi_command();
+Command status_command();
 
 }  // namespace fargpu::tools

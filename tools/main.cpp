@@ -13,6 +13,8 @@ int main(int argc, char** argv) {
           tools::check_command(),
           tools::bandwidth_command(),
           tools::smi_command(),
+          tools::status_command(),
+          tools::lease_command(),
           tools::doctor_command(),
           tools::memtest_command(),
           tools::keygen_command(),

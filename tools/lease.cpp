@@ -1,0 +1,219 @@
+// Leases that stand without a process, for a batch system's hooks.
+#include <algorithm>
+#include <thread>
+
+#include "client_lib/leasing.h"
+#include "common/duration.h"
+#include "common/lease_settings.h"
+#include "common/log.h"
+#include "tools/commands.h"
+#include "tools/errands.h"
+#include "tools/output/table.h"
+#include "tools/server_options.h"
+
+namespace fargpu::tools {
+namespace {
+
+using admission::Errand;
+
+// How long a daemon may take to see killed workers end. A driver can need seconds to free a large process.
+constexpr std::chrono::milliseconds kEndingTime = std::chrono::seconds(30);
+constexpr int kNotHeld = 1;
+
+const Option kLeaseCount{"--count", "N", "take: how many of the listed GPUs (default: all)"};
+const Option kLeaseTenant{"--tenant", "NAME", "Whose lease it is, if not this key's; for an operator"};
+constexpr VariableOption kTakeWait{"--wait", "TIME", variables::kWait};
+
+std::vector<Option> lease_options() {
+  std::vector<Option> options = Daemons::options();
+  options.insert(options.end(), {kLeaseCount, kTakeWait.option(), kLeaseTenant});
+  return options;
+}
+
+std::string list_text(const std::vector<DeviceSource>& gpus) {
+  std::string list;
+  for (const DeviceSource& gpu : gpus)
+    list += text("{}{}/{}", list.empty() ? "" : ",", to_string(gpu.server), *gpu.gpu);
+  return list + "\n";
+}
+
+class LeaseOrder {
+ public:
+  explicit LeaseOrder(const Arguments& arguments) : arguments_(arguments), daemons_(arguments) {
+    if (arguments.operands.size() > 1) throw Error("a lease has one name; put it in quotes");
+    const std::optional<Input> name =
+        arguments.operands.empty() ? variables::kLeaseName.find() : Input("NAME", arguments.operands.front());
+    if (!name) throw Error("the lease has no name; give NAME, or set FARGPU_LEASE_NAME");
+    name_ = parse_lease_name(*name);
+    if (const std::optional<Input> tenant = arguments.find(kLeaseTenant)) {
+      if (tenant->value().empty() || tenant->value().size() >= sizeof Errand::tenant) {
+        tenant->reject("no tenant has such a name; see `fargpu status`");
+      }
+      tenant_ = tenant->value();
+    }
+  }
+
+  int take() const {
+    const std::optional<Input> given = arguments_.find(kLeaseCount);
+    const size_t count = given ? given->count(1, UINT16_MAX) : 0;
+    const std::optional<Input> wait = kTakeWait.find(arguments_);
+    const auto deadline =
+        std::chrono::steady_clock::now() + (wait ? parse_duration(*wait) : std::chrono::milliseconds());
+
+    // So that a hook may run twice, and so that giving back below ends nothing that was there before.
+    std::vector<std::string> faults;
+    std::vector<DeviceSource> gpus = held(faults);
+    if (!gpus.empty() && count != 0 && gpus.size() != count) {
+      throw Error(text("the lease exists, with {} GPUs; end it first, or choose another name", gpus.size()));
+    }
+    while (gpus.empty()) {
+      faults.clear();
+      gpus = try_to_take(count, faults);
+      if (!gpus.empty()) break;
+      if (std::chrono::steady_clock::now() >= deadline) {
+        for (const std::string& fault : faults) log_line(fault);
+        return kNotHeld;
+      }
+      // Two takers that each got a part would otherwise go on meeting.
+      std::this_thread::sleep_for(std::chrono::milliseconds(100 + random_secret().front()));
+    }
+    print(list_text(gpus));
+    return 0;
+  }
+
+  int show() const {
+    std::vector<std::string> faults;
+    const std::vector<DeviceSource> gpus = held(faults);
+    for (const std::string& fault : faults) log_line(fault);
+    if (gpus.empty()) {
+      log_line("no server holds that lease; check its name, or take it");
+      return kNotHeld;
+    }
+    print(list_text(gpus));
+    return 0;
+  }
+
+  int end() const { return end_on(daemons_.servers()) ? 0 : kNotHeld; }
+
+ private:
+  std::vector<DeviceSource> ask(Errand::Kind kind, const ServerAddress& server, size_t count = 0) const {
+    Errand errand = make_errand(kind, server, daemons_.sources(), name_);
+    errand.count = count;
+    if (kind == Errand::kEndLease) errand.wait_ms = kEndingTime.count();
+    tenant_.copy(errand.tenant.data(), errand.tenant.size() - 1);
+    std::vector<DeviceSource> gpus;
+    const std::string numbers = daemons_.ask(server, errand).find_text(admission::kGpusField).value_or("");
+    gpus.reserve(numbers.size());
+    for (const char gpu : numbers) gpus.push_back({server, static_cast<uint8_t>(gpu)});
+    return gpus;
+  }
+
+  // One node that is down or full must not stop a cluster. Any other refusal would only come again.
+  static bool may_pass(const AdmissionError& error) {
+    return error.cause() == Refusal::kUnreachable || error.cause() == Refusal::kBusy;
+  }
+
+  std::vector<DeviceSource> held(std::vector<std::string>& faults) const {
+    std::vector<DeviceSource> gpus;
+    for (const ServerAddress& server : daemons_.servers()) {
+      try {
+        std::ranges::copy(ask(Errand::kShowLease, server), std::back_inserter(gpus));
+      } catch (const AdmissionError& error) {
+        if (!may_pass(error)) throw;
+        faults.emplace_back(error.what());
+      }
+    }
+    return gpus;
+  }
+
+  // All or nothing: a part that was kept while waiting could be what another taker waits for.
+  std::vector<DeviceSource> try_to_take(size_t count, std::vector<std::string>& faults) const {
+    std::vector<DeviceSource> gpus;
+    std::vector<ServerAddress> holders;
+    for (const ServerAddress& server : daemons_.servers()) {
+      try {
+        const std::vector<DeviceSource> part = ask(Errand::kTakeLease, server, count == 0 ? 0 : count - gpus.size());
+        if (!part.empty()) holders.push_back(server);
+        std::ranges::copy(part, std::back_inserter(gpus));
+      } catch (const AdmissionError& error) {
+        if (!may_pass(error)) {
+          end_on(holders);
+          throw;
+        }
+        faults.emplace_back(error.what());
+        if (count == 0) break;
+      }
+      if (count != 0 && gpus.size() >= count) return gpus;
+    }
+    if (count == 0 && faults.empty()) return gpus;
+    if (count != 0) {
+      faults.push_back(
+          text("{} of the listed GPUs are free, and {} are wanted; give a longer --wait, or a lower --count",
+               gpus.size(), count));
+    }
+    end_on(holders);
+    return {};
+  }
+
+  bool end_on(const std::vector<ServerAddress>& servers) const {
+    bool all = true;
+    for (const ServerAddress& server : servers) {
+      try {
+        ask(Errand::kEndLease, server);
+      } catch (const AdmissionError& error) {
+        log_line(error.what());
+        all = false;
+      }
+    }
+    return all;
+  }
+
+  const Arguments& arguments_;
+  Daemons daemons_;
+  std::string name_;
+  std::string tenant_;
+};
+
+// Options end at the first operand, and here they usually follow two. So the rest is read as a command line again.
+int run_lease(const Arguments& given) {
+  Arguments arguments{.options = given.options};
+  std::vector<std::string> rest = given.operands;
+  for (int taken = 0; taken < 2 && !rest.empty() && !rest.front().starts_with('-'); ++taken) {
+    arguments.operands.push_back(rest.front());
+    rest.erase(rest.begin());
+  }
+  rest.insert(rest.begin(), "fargpu lease");
+  std::vector<char*> words;
+  words.reserve(rest.size());
+  for (std::string& word : rest) words.push_back(word.data());
+  Command again = lease_command();
+  again.name = "fargpu lease";
+  again.run = [&arguments](const Arguments& later) {
+    for (const auto& [name, value] : later.options) arguments.options.insert_or_assign(name, value);
+    std::ranges::copy(later.operands, std::back_inserter(arguments.operands));
+    const std::string action = arguments.operands.empty() ? "" : lower_case(arguments.operands.front());
+    if (action != "take" && action != "show" && action != "end") {
+      throw Error("say what to do; write `fargpu lease take|show|end NAME`");
+    }
+    arguments.operands.erase(arguments.operands.begin());
+    const LeaseOrder order(arguments);
+    if (action == "take") return order.take();
+    return action == "show" ? order.show() : order.end();
+  };
+  return run_command_line(static_cast<int>(words.size()), words.data(), again);
+}
+
+}  // namespace
+
+Command lease_command() {
+  return {.name = "lease",
+          .summary = "Hold GPUs for a job, or free them and end its workers",
+          .options = lease_options(),
+          .operands = "take|show|end [NAME]",
+          .footer = "take and show print the lease's GPUs as a server list. NAME defaults to FARGPU_LEASE_NAME.",
+          .examples = {"fargpu lease take job-17 --servers gpu1,gpu2 --count 3 --wait 10m",
+                       "fargpu lease end job-17 --servers gpu1,gpu2"},
+          .run = run_lease};
+}
+
+}  // namespace fargpu::tools
