@@ -2,7 +2,7 @@
 #define DISABLE_CUSPARSE_DEPRECATED
 #define DISABLE_CUSOLVER_DEPRECATED
 #include <cusolverDn.h>
-#include <cusolverSp.h>
+#include <cusolverSp_LOWLEVEL_PREVIEW.h>
 
 #include <array>
 
@@ -153,6 +153,31 @@ TEST_F(Solver, AHostSolverGetsWholeArraysAndCusparsesDescriptor) {
             0);
   EXPECT_EQ(*x, (std::array{3.0, 0.5}));
   EXPECT_EQ(singularity, -1);
+}
+
+TEST_F(Solver, AHostFactorizationsBufferIsAsLargeAsItsQuerySaid) {
+  cusolverSpHandle_t handle = nullptr;
+  csrcholInfoHost_t info = nullptr;
+  ASSERT_EQ(cusolverSpCreate(&handle), 0);
+  ASSERT_EQ(cusolverSpCreateCsrcholInfoHost(&info), 0);
+  const double* values = at_edge(std::array{2.0, 4.0})->data();
+  const int* rows = at_edge(std::array{0, 1, 2})->data();
+  const int* columns = at_edge(std::array{0, 1})->data();
+  std::array<double, 2> buffer{};
+  const auto factor = [&] {
+    return cusolverSpDcsrcholFactorHost(handle, 2, 2, nullptr, values, rows, columns, info, buffer.data());
+  };
+  EXPECT_EQ(factor(), CUSOLVER_STATUS_NOT_SUPPORTED);
+
+  size_t internal = 0;
+  size_t size = 0;
+  EXPECT_EQ(cusolverSpDcsrcholBufferInfoHost(handle, 2, 2, nullptr, values, rows, columns, info, &internal, &size), 0);
+  EXPECT_EQ(size, sizeof buffer);
+  EXPECT_EQ(factor(), 0);
+  auto* x = at_edge(std::array<double, 2>{});
+  EXPECT_EQ(
+      cusolverSpDcsrcholSolveHost(handle, 2, at_edge(std::array{6.0, 2.0})->data(), x->data(), info, buffer.data()), 0);
+  EXPECT_EQ(*x, (std::array{3.0, 0.5}));
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 #define DISABLE_CUSPARSE_DEPRECATED
 #define DISABLE_CUSOLVER_DEPRECATED
 #include <cusolverDn.h>
-#include <cusolverSp.h>
+#include <cusolverSp_LOWLEVEL_PREVIEW.h>
 #include <dlfcn.h>
 #include <nccl.h>
 
@@ -203,6 +203,27 @@ cusolverStatus_t cusolverSpDcsrlsvluHost(cusolverSpHandle_t, int n, int, cuspars
     x[columns[last] - matrix->base] = b[row] / values[last];
   }
   *singularity = -1;
+  return {};
+}
+
+cusolverStatus_t cusolverSpCreateCsrcholInfoHost(csrcholInfoHost_t* info) {
+  *info = reinterpret_cast<csrcholInfoHost_t>(&mutex);
+  return {};
+}
+cusolverStatus_t cusolverSpDcsrcholBufferInfoHost(cusolverSpHandle_t, int n, int, cusparseMatDescr_t, const double*,
+                                                  const int*, const int*, csrcholInfoHost_t, size_t*, size_t* size) {
+  *size = n * sizeof(double);
+  return {};
+}
+// Keeps a diagonal matrix in the buffer.
+cusolverStatus_t cusolverSpDcsrcholFactorHost(cusolverSpHandle_t, int n, int, cusparseMatDescr_t, const double* values,
+                                              const int*, const int*, csrcholInfoHost_t, void* buffer) {
+  for (int row = 0; row < n; ++row) static_cast<double*>(buffer)[row] = values[row];
+  return {};
+}
+cusolverStatus_t cusolverSpDcsrcholSolveHost(cusolverSpHandle_t, int n, const double* b, double* x, csrcholInfoHost_t,
+                                             void* buffer) {
+  for (int row = 0; row < n; ++row) x[row] = b[row] / value_at<double>(buffer, row);
   return {};
 }
 
