@@ -1,4 +1,4 @@
-// cuFFT's transforms of one to three dimensions, by the definition: fit for small sizes only.
+// cuFFT's transforms of one to three dimensions. Only the factors of two in a size are fast.
 #include <cufftXt.h>
 
 #include <algorithm>
@@ -46,16 +46,41 @@ struct Plan {
   cudaStream_t stream = nullptr;
 };
 
-void transform_axis(std::vector<Complex>& values, int64_t size, int64_t step, int direction) {
-  const std::vector<Complex> given = values;
-  for (int64_t index = 0; index < std::ssize(values); ++index) {
-    const int64_t frequency = index / step % size;
-    values[index] = 0;
-    for (int64_t i = 0; i < size; ++i) {
-      const double turns = static_cast<double>(i * frequency % size) / static_cast<double>(size);
-      values[index] +=
-          given[index + (i - frequency) * step] * std::polar(1.0, direction * 2 * std::numbers::pi * turns);
+// Halves the size while it is even, and takes the rest by the definition. `roots` are those of the whole line.
+void transform_line(const Complex* in, int64_t step, Complex* out, int64_t size, const Complex* roots, int64_t turn) {
+  if (size % 2 != 0) {
+    for (int64_t k = 0; k < size; ++k) {
+      out[k] = in[0];
+      for (int64_t i = 1; i < size; ++i) out[k] += in[i * step] * roots[i * k % size * turn];
     }
+    return;
+  }
+  const int64_t half = size / 2;
+  transform_line(in, 2 * step, out, half, roots, 2 * turn);
+  transform_line(in + step, 2 * step, out + half, half, roots, 2 * turn);
+  for (int64_t k = 0; k < half; ++k) {
+    const Complex odd = out[half + k] * roots[k * turn];
+    out[half + k] = out[k] - odd;
+    out[k] += odd;
+  }
+}
+
+std::vector<Complex> roots_of_unity(int64_t size, int direction) {
+  std::vector<Complex> roots(size);
+  for (int64_t i = 0; i < size; ++i) {
+    roots[i] = std::polar(1.0, direction * 2 * std::numbers::pi * static_cast<double>(i) / static_cast<double>(size));
+  }
+  return roots;
+}
+
+void transform_axis(std::vector<Complex>& values, const std::vector<Complex>& roots, int64_t step) {
+  const int64_t size = std::ssize(roots);
+  if (size == 1) return;
+  std::vector<Complex> line(size);
+  for (int64_t index = 0; index < std::ssize(values) / size; ++index) {
+    Complex* first = &values[index / step * step * size + index % step];
+    transform_line(first, step, line.data(), size, roots.data(), 1);
+    for (int64_t i = 0; i < size; ++i) first[i * step] = line[i];
   }
 }
 
@@ -63,6 +88,8 @@ template <class Real>
 void transform(const Plan& plan, const Real* input, Real* output, int direction) {
   const Sizes& sizes = plan.sizes;
   std::vector<Complex> values(volume(sizes));
+  const std::array roots{roots_of_unity(sizes[0], direction), roots_of_unity(sizes[1], direction),
+                         roots_of_unity(sizes[2], direction)};
   for (int batch = 0; batch < plan.batches; ++batch) {
     for (int64_t index = 0; index < volume(sizes); ++index) {
       Sizes at = position(index, sizes);
@@ -72,9 +99,9 @@ void transform(const Plan& plan, const Real* input, Real* output, int direction)
       values[index] = plan.input.real ? Complex(input[from]) : Complex(input[2 * from], input[2 * from + 1]);
       if (mirrored) values[index] = std::conj(values[index]);
     }
-    transform_axis(values, sizes[2], 1, direction);
-    transform_axis(values, sizes[1], sizes[2], direction);
-    transform_axis(values, sizes[0], sizes[1] * sizes[2], direction);
+    transform_axis(values, roots[2], 1);
+    transform_axis(values, roots[1], sizes[2]);
+    transform_axis(values, roots[0], sizes[1] * sizes[2]);
     for (int64_t index = 0; index < volume(sizes); ++index) {
       const Sizes at = position(index, sizes);
       if (at[2] >= plan.output.stored[2]) continue;
