@@ -29,6 +29,8 @@ inline constexpr Variable kKeyFile{"FARGPU_KEY_FILE", "", "The file that holds t
 inline constexpr Variable kLease{"FARGPU_LEASE", "shared", "Whether others may use the GPUs too: shared or exclusive"};
 inline constexpr Variable kLeaseName{"FARGPU_LEASE_NAME", "", "Processes that give the same name share one lease"};
 inline constexpr Variable kWait{"FARGPU_WAIT", "0", "How long to wait for GPUs that are taken, like 10m"};
+inline constexpr Variable kSpread{"FARGPU_SPREAD", "no",
+                                  "Give each MPI rank its part of the servers, or =rotate the list"};
 inline constexpr Variable kReport{"FARGPU_REPORT", "no", "Print calls, bytes and round trips to stderr at exit"};
 inline constexpr Variable kGpuDirect{"FARGPU_GPUDIRECT", "yes", "Let the server's adapter use GPU memory in place"};
 inline constexpr Variable kChunk{"FARGPU_CHUNK", "auto", "Bytes in a piece of a copy"};
@@ -40,9 +42,9 @@ inline constexpr Variable kShmDir{"FARGPU_SHM_DIR", "/dev/shm", "Where both ends
 inline constexpr Variable kWindowBase{"FARGPU_WINDOW_BASE", "0x200000000000", "Where the servers' addresses start"};
 inline constexpr Variable kWindowSize{"FARGPU_WINDOW_SIZE", "2 TiB", "Addresses for each server"};
 
-inline constexpr std::array kAll{kServers,   kEmulate,    kLocal,      kTransport,   kKeyFile,   kReport,
-                                 kChunk,     kDepth,      kStripes,    kRdmaDevices, kGidIndex,  kShmDir,
-                                 kGpuDirect, kWindowBase, kWindowSize, kLease,       kLeaseName, kWait};
+inline constexpr std::array kAll{kServers,    kEmulate, kLocal,       kTransport, kKeyFile, kReport,    kChunk,
+                                 kDepth,      kStripes, kRdmaDevices, kGidIndex,  kShmDir,  kGpuDirect, kWindowBase,
+                                 kWindowSize, kLease,   kLeaseName,   kWait,      kSpread};
 
 }  // namespace variables
 

@@ -1,4 +1,5 @@
-add_executable(fargpu_tool keygen.cpp loader_paths.cpp main.cpp private_daemon.cpp run.cpp server_options.cpp)
+add_executable(fargpu_tool keygen.cpp loader_paths.cpp main.cpp private_daemon.cpp run.cpp server_options.cpp
+  spread.cpp)
 set_target_properties(fargpu_tool PROPERTIES OUTPUT_NAME fargpu)
 target_link_libraries(fargpu_tool PRIVATE fargpu_admission fargpu_command_line)
 
@@ -14,3 +15,5 @@ add_subdirectory(memtest)
 add_subdirectory(gpu-check)
 add_subdirectory(output)
 add_subdirectory(bandwidth)
+add_subdirectory(gemm)
+add_subdirectory(plan)

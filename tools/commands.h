@@ -8,9 +8,11 @@ namespace fargpu::tools {
 Command bandwidth_command();
 Command check_command();
 Command doctor_command();
+Command gemm_command();
 Command keygen_command();
 Command lease_command();
 Command memtest_command();
+Command plan_command();
 Command run_command();
 Command smi_command();
 Command status_command();

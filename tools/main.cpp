@@ -12,6 +12,8 @@ int main(int argc, char** argv) {
           tools::run_command(),
           tools::check_command(),
           tools::bandwidth_command(),
+          tools::gemm_command(),
+          tools::plan_command(),
           tools::smi_command(),
           tools::status_command(),
           tools::lease_command(),

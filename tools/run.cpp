@@ -12,6 +12,7 @@
 #include "tools/library_folders.h"
 #include "tools/loader_paths.h"
 #include "tools/server_options.h"
+#include "tools/spread.h"
 
 namespace fargpu::tools {
 namespace {
@@ -24,6 +25,7 @@ constexpr VariableOption kReport{"--report", "", variables::kReport};
 constexpr VariableOption kLease{"--lease", "KIND", variables::kLease};
 constexpr VariableOption kLeaseName{"--lease-name", "NAME", variables::kLeaseName};
 constexpr VariableOption kLeaseWait{"--wait", "TIME", variables::kWait};
+constexpr VariableOption kSpread{"--spread", "", variables::kSpread};
 
 void export_lease_options(const Arguments& arguments) {
   if (const std::optional<Input> kind = kLease.find(arguments)) parse_lease_kind(*kind);
@@ -71,11 +73,13 @@ int run(const Arguments& arguments) {
     ::setenv(variables::kReport.name, report->boolean() ? "1" : "0", 1);
   }
   export_lease_options(arguments);
+  const Spread spread = parse_spread(kSpread.find(arguments));
   export_loader_paths();
   {
     const LibraryFolders for_a_private_daemon(arguments.operands.front());
     export_server_options(arguments);
   }
+  spread_servers(spread);
   return become(arguments.operands);
 }
 
@@ -93,7 +97,8 @@ std::string tuning_help() {
 
 Command run_command() {
   std::vector<Option> options = server_options();
-  options.insert(options.end(), {kLease.option(), kLeaseName.option(), kLeaseWait.option(), kReport.option()});
+  options.insert(options.end(),
+                 {kLease.option(), kLeaseName.option(), kLeaseWait.option(), kSpread.option(), kReport.option()});
   return {.name = "run",
           .summary = "Run a program on remote or emulated GPUs",
           .options = options,

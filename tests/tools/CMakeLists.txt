@@ -17,6 +17,15 @@ set_target_properties(spoil_downloads PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJ
 add_dependencies(bandwidth_test spoil_downloads example_vector_add fargpu_audit fargpu_emulator fargpu_meter fargpu_shim
                  fargpu_tool fargpu_worker fargpud)
 
+fargpu_test(study_tools_test SOURCES gemm_test.cpp plan_test.cpp spread_test.cpp LABEL programs
+  USES fargpu_gemm fargpu_plan fargpu_test_support)
+target_compile_definitions(study_tools_test PRIVATE FARGPU_PYTHON="${Python3_EXECUTABLE}")
+add_library(wrong_blas MODULE wrong_blas.c)
+set_target_properties(wrong_blas PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin
+  C_VISIBILITY_PRESET default)
+add_dependencies(study_tools_test
+  wrong_blas fargpu_audit fargpu_emulator fargpu_library_stand_ins fargpu_meter fargpu_shim fargpu_tool fargpu_worker fargpud)
+
 fargpu_test(check_test SOURCES check_test.cpp USES fargpu_test_support LABEL loader)
 add_dependencies(check_test
   fargpu_audit fargpud fargpu_function_list fargpu_tool fargpu_worker loader_libstatic.so loader_opener loader_static)

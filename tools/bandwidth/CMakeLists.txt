@@ -1,4 +1,4 @@
-target_sources(fargpu_tool PRIVATE command.cpp findings.cpp present.cpp tune.cpp)
+target_sources(fargpu_tool PRIVATE command.cpp findings.cpp options.cpp present.cpp tune.cpp)
 target_link_libraries(fargpu_tool PRIVATE fargpu_output cuda_headers)
 
 add_executable(fargpu_meter copier.cpp meter.cpp)

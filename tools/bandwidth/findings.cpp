@@ -58,6 +58,8 @@ Findings measure(const Plan& plan, const Variables& settings, const std::functio
     if (const auto* latency = std::get_if<Latency>(&record)) findings.latency = *latency;
     if (const auto* stages = std::get_if<Stages>(&record)) findings.stages.push_back(*stages);
     if (const auto* point = std::get_if<Point>(&record)) findings.points.push_back(*point);
+    if (const auto* product = std::get_if<Product>(&record)) findings.products.push_back(*product);
+    if (const auto* processors = std::get_if<Processors>(&record)) findings.processors = *processors;
     if (const auto* failed = std::get_if<Failure>(&record)) failure = failed->line.data();
     if (!failure) on_progress(findings);
   }
@@ -68,7 +70,7 @@ Findings measure(const Plan& plan, const Variables& settings, const std::functio
     throw MeterFailed(text("the measuring process was ended by signal {} ({}); if memory ran out, lower --max-size",
                            WTERMSIG(status), ::strsignal(WTERMSIG(status))));
   }
-  if (status != 0 || findings.points.empty()) {
+  if (status != 0 || findings.setup.largest == 0) {
     throw MeterFailed(
         text("the measuring process ended with status {}; build or install all of fargpu", WEXITSTATUS(status)));
   }

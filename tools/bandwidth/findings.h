@@ -15,6 +15,8 @@ struct Findings {
   Latency latency{};
   std::vector<Stages> stages;
   std::vector<Point> points;
+  std::vector<Product> products;
+  Processors processors{};
 };
 
 // what() is empty if the user has been told.

@@ -1,4 +1,4 @@
-// fargpu-meter: the CUDA program that `fargpu bandwidth` runs.
+// fargpu-meter: the CUDA program that `fargpu bandwidth`, `gemm` and `plan` run.
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,6 +9,8 @@
 #include "common/log.h"
 #include "protocol/probes.h"
 #include "tools/bandwidth/copier.h"
+#include "tools/gemm/products.h"
+#include "tools/plan/peaks.h"
 
 namespace fargpu::tools::bandwidth {
 namespace {
@@ -106,9 +108,20 @@ Stages measure_stages(Direction direction, uint64_t bytes) {
           rate(Probe::Stage::kPageablePcie)};
 }
 
+void measure_machine(const Plan& plan, const Setup& setup) {
+  emit(setup);
+  emit(measure_latency(plan.seconds));
+  emit(measure_stages(Direction::kUp, std::min(setup.largest, protocol::kLargestProbe)));
+  // The CPU is real even where the GPU is not, and its buffer must outgrow its caches.
+  emit(Processors{measure_cpu_peaks(plan.largest != 0 ? plan.largest : kGiB, plan.seconds),
+                  measure_gpu_peaks(setup.largest, plan.seconds)});
+}
+
 void carry_out(const Plan& plan) {
   Setup setup = open_gpu(plan);
+  if (plan.task == Task::kProducts) return measure_products(plan, setup, emit);
   check_room(setup.largest);
+  if (plan.task == Task::kPeaks) return measure_machine(plan, setup);
   const std::vector<uint64_t> sizes = sizes_between(plan.trial ? setup.largest : plan.smallest, setup.largest);
   std::vector<Series> chosen(kAllSeries.begin(), kAllSeries.end());
   if (plan.trial) std::erase_if(chosen, [](Series series) { return series.direction > Direction::kDown; });

@@ -8,8 +8,6 @@
 namespace fargpu::tools::bandwidth {
 namespace {
 
-constexpr const char* kEmulatedNote = "This GPU is emulated, so these timings are not a GPU's.";
-
 std::string words_for(Direction direction) {
   std::string words = name_of(direction);
   std::ranges::replace(words, '_', ' ');

@@ -6,6 +6,8 @@
 
 namespace fargpu::tools::bandwidth {
 
+inline constexpr const char* kEmulatedNote = "This GPU is emulated, so these timings are not a GPU's.";
+
 enum class Format : uint8_t { kText, kCsv, kJson };
 
 // What was measured on: the top of the text, and of the JSON object.

@@ -1,4 +1,4 @@
-// What passes between `fargpu bandwidth` and its meter: a Plan to the meter's stdin, and Records from its stdout.
+// What passes between a measuring command and the meter: a Plan to the meter's stdin, and Records from its stdout.
 // The meter is a process of its own because a process reads its settings once, and tuning tries many.
 #pragma once
 
@@ -36,12 +36,17 @@ inline constexpr std::array kAllSeries{
     Series{Direction::kBoth, Memory::kPageable},
 };
 
+// For `fargpu bandwidth`, `gemm` and `plan`.
+enum class Task : uint8_t { kCopies, kProducts, kPeaks };
+
 struct Plan {
+  Task task = Task::kCopies;
   int device = 0;
   uint64_t smallest = 1;
-  uint64_t largest = 0;  // 0 leaves it to the meter, which learns whether the GPU is emulated.
-  double seconds = 0;    // For each point.
-  bool trial = false;    // For tuning: only uploads and downloads of the largest size.
+  uint64_t largest = 0;           // 0 leaves it to the meter, which learns whether the GPU is emulated.
+  double seconds = 0;             // For each point.
+  bool trial = false;             // For tuning: only uploads and downloads of the largest size.
+  std::array<char, 4096> blas{};  // For products, whose sizes are a matrix's side: the CPU's library.
 };
 
 struct Setup {
@@ -78,11 +83,31 @@ struct Point {
   }
 };
 
+// The seconds of one product of square matrices.
+struct Product {
+  bool is_double;
+  uint64_t side;
+  double cpu;
+  double gpu;
+  double gpu_with_transfers;
+};
+
+struct Peaks {
+  double single_gflops;
+  double double_gflops;
+  double memory_gb_per_s;
+};
+
+struct Processors {
+  Peaks cpu;
+  Peaks gpu;
+};
+
 struct Failure {
   std::array<char, 512> line;  // Empty if the shim has told the user.
 };
 
-using Record = std::variant<Setup, Latency, Stages, Point, Failure>;
+using Record = std::variant<Setup, Latency, Stages, Point, Product, Processors, Failure>;
 static_assert(std::is_trivially_copyable_v<Record>);
 
 }  // namespace fargpu::tools::bandwidth

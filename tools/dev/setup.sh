@@ -16,6 +16,8 @@ system_packages=(
   libhwloc-dev
   libibverbs-dev
   liblz4-dev
+  libopenblas-dev
+  libopenmpi-dev
   librdmacm-dev
   libssl-dev
   libtomlplusplus-dev
@@ -23,6 +25,7 @@ system_packages=(
   libzstd-dev
   ninja-build
   nlohmann-json3-dev
+  openmpi-bin
   python3-dev
   python3-venv
   qemu-system-x86

@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <cmath>
 #include <cstdio>
+#include <limits>
 
 #include "common/error.h"
 #include "common/fd.h"
@@ -41,6 +42,11 @@ std::string line(double x1, double y1, double x2, double y2, std::string_view st
 
 const char* colour_of(const Curve& curve) { return kColours[curve.colour % kColours.size()]; }
 
+std::string dot(double x, double y, const Curve& curve) {
+  const double radius = curve.line == Curve::Line::kMarks ? 5 : 1.6;
+  return text(R"(<circle cx="{:.1f}" cy="{:.1f}" r="{}" fill="{}"/>)", x, y, radius, colour_of(curve));
+}
+
 std::string stroke_of(const Curve& curve) {
   constexpr std::array kDashes{"", R"( stroke-dasharray="7 4")", R"( stroke-dasharray="2 4")"};
   return text(R"(stroke="{}" stroke-width="1.8"{})", colour_of(curve), kDashes[static_cast<size_t>(curve.line)]);
@@ -48,11 +54,13 @@ std::string stroke_of(const Curve& curve) {
 
 class Axes {
  public:
-  explicit Axes(const Chart& chart) {
+  explicit Axes(const Chart& chart) : logarithmic_(chart.logarithmic_y) {
     double highest = 0;
+    double lowest = std::numeric_limits<double>::max();
     for (const Curve& curve : chart.curves) {
       for (const Curve::Point& point : curve.points) {
-        if (std::isfinite(point.y)) highest = std::max(highest, point.y);
+        if (shows(point.y)) highest = std::max(highest, point.y);
+        if (shows(point.y)) lowest = std::min(lowest, point.y);
         if (curve.line == Curve::Line::kLevel) continue;
         first_power_ = std::min(first_power_, static_cast<int>(std::floor(std::log2(point.x))));
         last_power_ = std::max(last_power_, static_cast<int>(std::ceil(std::log2(point.x))));
@@ -61,6 +69,13 @@ class Axes {
     first_power_ = std::min(first_power_, last_power_);
     last_power_ = std::max(last_power_, first_power_ + 1);
     if (highest == 0) highest = 1;
+    if (logarithmic_) {
+      bottom_ = std::floor(std::log10(std::min(lowest, highest)));
+      const double decades = std::floor(std::log10(highest)) + 1 - bottom_;
+      step_ = std::ceil(decades / kMostTicks);
+      steps_ = static_cast<int>(std::ceil(decades / step_));
+      return;
+    }
     const double decade = std::pow(10, std::floor(std::log10(highest / kMostTicks)));
     for (const double factor : {10, 5, 2, 1}) {
       if (highest / (factor * decade) <= kMostTicks) step_ = factor * decade;
@@ -71,7 +86,10 @@ class Axes {
   double x(uint64_t value) const {
     return kLeft + (kRight - kLeft) * (std::log2(value) - first_power_) / (last_power_ - first_power_);
   }
-  double y(double value) const { return kBottom - (kBottom - kTop) * value / (step_ * steps_); }
+  double y(double value) const {
+    return kBottom - (kBottom - kTop) * (logarithmic_ ? std::log10(value) - bottom_ : value) / (step_ * steps_);
+  }
+  bool shows(double value) const { return std::isfinite(value) && (value > 0 || !logarithmic_); }
 
   std::string draw(const Chart& chart) const {
     constexpr const char* kGrid = R"(stroke="#e0e0e0")";
@@ -84,7 +102,7 @@ class Axes {
       svg += label(x(value), kBottom + 18, "middle", chart.x_text(value));
     }
     for (int step = 0; step <= steps_; ++step) {
-      const double value = step * step_;
+      const double value = logarithmic_ ? std::pow(10, bottom_ + step * step_) : step * step_;
       svg +=
           line(kLeft, y(value), kRight, y(value), kGrid) + label(kLeft - 8, y(value) + 4, "end", text("{:g}", value));
     }
@@ -96,6 +114,8 @@ class Axes {
   }
 
  private:
+  bool logarithmic_;
+  double bottom_ = 0;  // With step_, in decades if the axis is logarithmic.
   int first_power_ = 62;
   int last_power_ = 0;
   double step_ = 1;
@@ -106,12 +126,13 @@ std::string draw(const Axes& axes, const Curve& curve) {
   std::string svg;
   std::string points;
   for (const Curve::Point& point : curve.points) {
-    if (!std::isfinite(point.y)) continue;
+    if (!axes.shows(point.y)) continue;
     const double y = axes.y(point.y);
     if (curve.line == Curve::Line::kLevel) return line(kLeft, y, kRight, y, stroke_of(curve));
     points += text("{:.1f},{:.1f} ", axes.x(point.x), y);
-    svg += text(R"(<circle cx="{:.1f}" cy="{:.1f}" r="1.6" fill="{}"/>)", axes.x(point.x), y, colour_of(curve));
+    svg += dot(axes.x(point.x), y, curve);
   }
+  if (curve.line == Curve::Line::kMarks) return svg;
   return svg + text("\n<polyline fill=\"none\" {} points=\"{}\"/>\n", stroke_of(curve), points);
 }
 
@@ -120,7 +141,9 @@ std::string draw(const Chart& chart) {
   std::string svg = label(kLeft, kTop - 12, "start", chart.title, R"(font-weight="bold")") + axes.draw(chart);
   double row = kTop + 8;
   for (const Curve& curve : chart.curves) {
-    svg += draw(axes, curve) + line(kRight + 24, row, kRight + 56, row, stroke_of(curve));
+    svg += draw(axes, curve);
+    svg += curve.line == Curve::Line::kMarks ? dot(kRight + 40, row, curve)
+                                             : line(kRight + 24, row, kRight + 56, row, stroke_of(curve));
     svg += label(kRight + 64, row + 4, "start", curve.label);
     row += 22;
   }

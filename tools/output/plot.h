@@ -1,4 +1,4 @@
-// A line chart in SVG, with a base-2 logarithmic x axis and a linear y axis from 0.
+// A line chart in SVG, with a base-2 logarithmic x axis. The y axis is linear from 0, or logarithmic.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,8 @@ struct Curve {
     uint64_t x = 1;
     double y = 0;
   };
-  enum class Line : uint8_t { kSolid, kDashed, kLevel };  // A level crosses the chart at its first point's height.
+  // A level crosses the chart at its first point's height. Marks are large points with no line.
+  enum class Line : uint8_t { kSolid, kDashed, kLevel, kMarks };
 
   std::string label;
   size_t colour = 0;  // Curves that belong together share a number.
@@ -28,6 +29,7 @@ struct Chart {
   std::string y_label;
   std::string (*x_text)(uint64_t) = nullptr;
   std::vector<Curve> curves;
+  bool logarithmic_y = false;  // Leaves out the points that are not above 0.
 };
 
 // The charts lie one above the other.
