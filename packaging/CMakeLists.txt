@@ -6,7 +6,7 @@ set(staged ${CMAKE_CURRENT_BINARY_DIR})
 
 install(PROGRAMS ${built}/bin/fargpu slurm/fargpu-slurm-hook DESTINATION ${tree}/bin COMPONENT client)
 install(DIRECTORY ${built}/lib DESTINATION ${tree} USE_SOURCE_PERMISSIONS COMPONENT client
-  REGEX "/(fargpu-worker|libfargpu-emulator.so|stand-ins)$" EXCLUDE)
+  REGEX "/(fargpu-worker|libfargpu-emulator.so|stand-ins|nas)$" EXCLUDE)
 install(PROGRAMS ${built}/bin/fargpud DESTINATION ${tree}/bin COMPONENT server)
 install(PROGRAMS ${built}/lib/fargpu/fargpu-worker ${built}/lib/fargpu/libfargpu-emulator.so
   DESTINATION ${tree}/lib/fargpu COMPONENT server)
