@@ -11,14 +11,16 @@ from functools import partial
 from pathlib import Path
 from types import FrameType
 
+import open_mpi
 import results
 import samples
 import speed
+import workloads
 from rig import BUILD, PACKED, Command, Rig, Row, find_build, has_gpu, last_words, run
 
 _HERE = Path(__file__).resolve().parent
 # Each part has its share of eight minutes, so that one that hangs does not cost the others their turn.
-_SECONDS = {"cases": 70, "reference": 60, "speed": 70, "micro": 30, "endurance": 40, "libraries": 200}
+_SECONDS = {"cases": 70, "reference": 60, "speed": 70, "micro": 30, "endurance": 40, "libraries": 200, "workloads": 90}
 
 
 def _libraries(rig: Rig) -> Iterator[Row]:
@@ -38,6 +40,7 @@ _PARTS: dict[str, Callable[[Rig], Iterator[Row]]] = {
     "micro": speed.reference_programs,
     "endurance": speed.endurance,
     "libraries": _libraries,
+    "workloads": workloads.all_rows,
 }
 
 
@@ -63,9 +66,11 @@ def _pack(reference: Path | None) -> None:
     shutil.rmtree(PACKED, ignore_errors=True)
     shutil.copytree(BUILD / "lib", PACKED / "lib", symlinks=True)
     programs = ["bin/fargpu", "bin/fargpud", "tests/bin/bare_tcp", "tests/bin/cases", "tests/bin/costs"]
+    programs += [f"bin/{name}" for name in workloads.PROGRAMS]
     for name in programs:
         (PACKED / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(BUILD / name, PACKED / name)
+    open_mpi.pack(PACKED)
     files = [path for path in PACKED.rglob("*") if path.is_file() and not path.is_symlink()]
     # Only the debugging data goes: the loader finds a static runtime by its symbols.
     subprocess.run(["strip", "--strip-debug", *(path for path in files if path.suffix != ".tsv")], check=True)
