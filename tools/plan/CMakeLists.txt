@@ -1,4 +1,3 @@
-find_path(TOML_INCLUDE_DIR toml++/toml.h REQUIRED)
 fargpu_library(fargpu_plan SOURCES model.cpp present.cpp profile.cpp USES fargpu_output cuda_headers)
 target_include_directories(fargpu_plan SYSTEM PRIVATE ${TOML_INCLUDE_DIR})
 # It runs once in a process, and toml++ takes several times as long to compile with optimisation.
