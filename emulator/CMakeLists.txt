@@ -24,7 +24,7 @@ set_target_properties(fargpu_emulator PROPERTIES
 
 target_sources(fargpu_emulator PRIVATE stuck_bit.cpp)
 find_library(LZ4_LIBRARY liblz4.a REQUIRED)
-target_sources(fargpu_emulator PRIVATE linker.cpp)
+target_sources(fargpu_emulator PRIVATE linker.cpp profiler.cpp)
 target_link_libraries(fargpu_emulator PRIVATE ${LZ4_LIBRARY})
 
 add_subdirectory(libraries)
