@@ -26,5 +26,6 @@ target_sources(fargpu_emulator PRIVATE stuck_bit.cpp)
 find_library(LZ4_LIBRARY liblz4.a REQUIRED)
 target_sources(fargpu_emulator PRIVATE linker.cpp profiler.cpp)
 target_link_libraries(fargpu_emulator PRIVATE ${LZ4_LIBRARY})
+target_sources(fargpu_emulator PRIVATE graph_memory.cpp graph_nodes.cpp)
 
 add_subdirectory(libraries)

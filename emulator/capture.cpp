@@ -60,7 +60,7 @@ bool joined(const Capture& capture) {
 
 void close(Capture& capture) {
   capture.open = false;
-  capture.graph->embedded = false;
+  capture.graph->capturing = false;
   if (!capture.valid && capture.owns_graph) retire(capture.graph->id);
   capture.graph = nullptr;
   for (const auto& stream : std::exchange(capture.streams, {})) {
@@ -74,7 +74,7 @@ void close(Capture& capture) {
 void begin(const std::shared_ptr<Stream>& stream, CUstreamCaptureMode mode, const std::shared_ptr<Graph>& graph) {
   check_mode(mode);
   require(!stream->legacy(), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
-  require(!stream->capture && !(graph && graph->embedded), CUDA_ERROR_ILLEGAL_STATE);
+  require(!stream->capture && !(graph && graph->capturing), CUDA_ERROR_ILLEGAL_STATE);
   stream->capture =
       open_captures().emplace_back(std::make_shared<Capture>(Capture{.id = ++last_capture_id,
                                                                      .mode = mode,
@@ -82,7 +82,7 @@ void begin(const std::shared_ptr<Stream>& stream, CUstreamCaptureMode mode, cons
                                                                      .owns_graph = !graph,
                                                                      .graph = graph ? graph : create<Graph>(),
                                                                      .streams = {stream}}));
-  stream->capture->graph->embedded = true;
+  stream->capture->graph->capturing = true;
 }
 
 }  // namespace

@@ -268,4 +268,10 @@ CUresult cuGraphMemcpyNodeGetParams(CUgraphNode node, CUDA_MEMCPY3D* shape) {
 }
 
 }  // extern "C"
+
+OperationPtr copy_operation(const CUDA_MEMCPY3D& shape) {
+  require(shape.WidthInBytes != 0 && shape.Height != 0 && shape.Depth != 0);
+  return std::make_shared<Copy>(shape);
+}
+
 }  // namespace fargpu::emulator

@@ -1,6 +1,7 @@
 #include <chrono>
 
 #include "emulator/capture.h"
+#include "emulator/graph.h"
 #include "emulator/stream.h"
 
 namespace fargpu::emulator {
@@ -48,6 +49,9 @@ class EventNode final : public Operation {
   EventNode(CUgraphNodeType type, std::shared_ptr<Event> event) : type_(type), event_(std::move(event)) {}
 
   CUgraphNodeType type() const override { return type_; }
+  void describe(CUgraphNodeParams& node) const override {
+    (type_ == CU_GRAPH_NODE_TYPE_EVENT_RECORD ? node.eventRecord.event : node.eventWait.event) = handle_of(*event_);
+  }
   void on_graph_launch(Stream& stream) const override {
     if (type_ == CU_GRAPH_NODE_TYPE_EVENT_RECORD) return record(*event_, stream);
     enqueue(stream, {nullptr, {event_->mark}});
@@ -66,6 +70,10 @@ void check_observable(const Event& event) {
 }
 
 }  // namespace
+
+OperationPtr event_operation(CUgraphNodeType type, CUevent event) {
+  return std::make_shared<EventNode>(type, find<Event>(event));
+}
 
 extern "C" {
 

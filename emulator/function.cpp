@@ -37,6 +37,10 @@ int default_attribute(const ptx::Program& program, const ptx::Kernel& code, CUfu
       return std::max(0, kDefaultSharedPerBlock - static_cast<int>(code.shared_bytes));
     case CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT:
       return CU_SHAREDMEM_CARVEOUT_DEFAULT;
+    case CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH:
+    case CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT:
+    case CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH:
+      return code.required_cluster.value_or(ptx::Dim3{})[attribute - CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH];
     default:
       require(static_cast<unsigned>(attribute) < CU_FUNC_ATTRIBUTE_MAX);
       return 0;
@@ -57,7 +61,6 @@ void set_attribute(AttributeSettings& settings, const ptx::Kernel& code, CUfunct
     require(value >= CU_SHAREDMEM_CARVEOUT_DEFAULT && value <= CU_SHAREDMEM_CARVEOUT_MAX_SHARED);
   } else {
     require(attribute >= CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH && attribute < CU_FUNC_ATTRIBUTE_MAX && value >= 0);
-    if (attribute <= CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH && value > 1) refuse_feature("thread block clusters");
   }
   settings[attribute] = value;
 }

@@ -4,40 +4,11 @@
 #include <unordered_map>
 
 #include "common/text.h"
-#include "emulator/host_function.h"
 
 namespace fargpu::emulator {
 namespace {
 
 using Handles = std::vector<CUgraphNode>;
-
-std::shared_ptr<Graph> clone(const Graph& original) {
-  require(!original.has_memory_nodes(), CUDA_ERROR_NOT_SUPPORTED);
-  auto graph = create<Graph>();
-  graph->user_objects = original.user_objects;
-  std::unordered_map<CUgraphNode, CUgraphNode> twins;
-  for (const auto& node : original.nodes) {
-    Node& twin = add_node(*graph, node->dependencies, node->operation);
-    twin.original = handle_of(*node);
-    twins[twin.original] = handle_of(twin);
-    if (!node->child) continue;
-    twin.child = clone(*node->child);
-    twin.child->embedded = true;
-  }
-  for (const auto& node : graph->nodes) {
-    for (CUgraphNode& dependency : node->dependencies) dependency = twins[dependency];
-  }
-  return graph;
-}
-
-Node& add_checked_node(CUgraphNode* handle, CUgraph graph_handle, const CUgraphNode* dependencies, size_t count,
-                       OperationPtr operation) {
-  const auto graph = find<Graph>(graph_handle);
-  require(handle != nullptr);
-  Node& node = add_node(*graph, check_dependencies(*graph, dependencies, count), std::move(operation));
-  *handle = handle_of(node);
-  return node;
-}
 
 void check_plain_edges(const CUgraphEdgeData* edge_data, size_t count) {
   for (const CUgraphEdgeData& edge : std::span(edge_data, edge_data == nullptr ? 0 : count)) {
@@ -83,23 +54,26 @@ void change_edges(const Graph& graph, const CUgraphNode* from, const CUgraphNode
 }  // namespace
 
 void Node::on_retire() {
-  if (child) retire(child->id);
+  for (const auto& child : children) retire(child->id);
 }
 
 CUgraphNodeType Node::type() const {
   if (operation) return operation->type();
-  return child ? CU_GRAPH_NODE_TYPE_GRAPH : CU_GRAPH_NODE_TYPE_EMPTY;
+  if (conditional) return CU_GRAPH_NODE_TYPE_CONDITIONAL;
+  return !children.empty() ? CU_GRAPH_NODE_TYPE_GRAPH : CU_GRAPH_NODE_TYPE_EMPTY;
 }
 
 void Graph::on_retire() {
   for (const auto& node : nodes) retire(node->id);
   nodes.clear();
   user_objects.clear();
+  conditions.clear();
 }
 
-bool Graph::has_memory_nodes() const {
-  return std::ranges::any_of(nodes, [](const auto& node) {
-    return node->type() == CU_GRAPH_NODE_TYPE_MEM_ALLOC || node->type() == CU_GRAPH_NODE_TYPE_MEM_FREE;
+bool Graph::has(CUgraphNodeType type) const {
+  return std::ranges::any_of(nodes, [&](const auto& node) {
+    return node->type() == type ||
+           std::ranges::any_of(node->children, [&](const auto& child) { return child->has(type); });
   });
 }
 
@@ -120,6 +94,23 @@ Node& add_node(Graph& graph, std::span<const CUgraphNode> dependencies, Operatio
   return node;
 }
 
+std::shared_ptr<Graph> clone_graph(const Graph& original) {
+  require(!original.has_memory_nodes() && !original.has(CU_GRAPH_NODE_TYPE_CONDITIONAL), CUDA_ERROR_NOT_SUPPORTED);
+  auto graph = create<Graph>();
+  graph->user_objects = original.user_objects;
+  std::unordered_map<CUgraphNode, CUgraphNode> twins;
+  for (const auto& node : original.nodes) {
+    Node& twin = add_node(*graph, node->dependencies, node->operation);
+    twin.original = handle_of(*node);
+    twins[twin.original] = handle_of(twin);
+    for (const auto& child : node->children) twin.children.emplace_back(clone_graph(*child))->embedded = true;
+  }
+  for (const auto& node : graph->nodes) {
+    for (CUgraphNode& dependency : node->dependencies) dependency = twins[dependency];
+  }
+  return graph;
+}
+
 extern "C" {
 
 CUresult cuGraphCreate(CUgraph* handle, unsigned flags) {
@@ -132,13 +123,14 @@ CUresult cuGraphCreate(CUgraph* handle, unsigned flags) {
 CUresult cuGraphClone(CUgraph* handle, CUgraph original) {
   return api([&] {
     require(handle != nullptr);
-    *handle = handle_of(*clone(*find<Graph>(original)));
+    *handle = handle_of(*clone_graph(*find<Graph>(original)));
   });
 }
 
 CUresult cuGraphDestroy(CUgraph handle) {
   return api([&] {
-    require(!find<Graph>(handle)->embedded);
+    const auto graph = find<Graph>(handle);
+    require(!graph->embedded && !graph->capturing);
     retire(handle);
   });
 }
@@ -155,35 +147,6 @@ CUresult cuGraphDebugDotPrint(CUgraph handle, const char* path, unsigned /*flags
     std::fprintf(file, "%s}\n", drawing.c_str());
     require(std::fclose(file) == 0, CUDA_ERROR_OPERATING_SYSTEM);
   });
-}
-
-CUresult cuGraphAddEmptyNode(CUgraphNode* handle, CUgraph graph, const CUgraphNode* dependencies, size_t count) {
-  return api([&] { add_checked_node(handle, graph, dependencies, count, nullptr); });
-}
-
-CUresult cuGraphAddHostNode(CUgraphNode* handle, CUgraph graph, const CUgraphNode* dependencies, size_t count,
-                            const CUDA_HOST_NODE_PARAMS* parameters) {
-  return api([&] {
-    const auto& [function, data] = given(parameters);
-    add_checked_node(handle, graph, dependencies, count, host_function(function, data));
-  });
-}
-
-CUresult cuGraphAddChildGraphNode(CUgraphNode* handle, CUgraph graph, const CUgraphNode* dependencies, size_t count,
-                                  CUgraph child) {
-  return api([&] {
-    const auto original = find<Graph>(child);
-    require(child != graph);
-    require(!original->has_memory_nodes(), CUDA_ERROR_NOT_SUPPORTED);
-    // The clone comes last so that a refusal leaves nothing behind.
-    Node& node = add_checked_node(handle, graph, dependencies, count, nullptr);
-    node.child = clone(*original);
-    node.child->embedded = true;
-  });
-}
-
-CUresult cuGraphChildGraphNodeGetGraph(CUgraphNode node, CUgraph* graph) {
-  return api([&] { given(graph) = handle_of(given(find<Node>(node)->child.get())); });
 }
 
 CUresult cuGraphDestroyNode(CUgraphNode handle) {

@@ -12,11 +12,13 @@ namespace {
 // The body gets the context's status, and runs whatever that is.
 class HostCall final : public Operation {
  public:
-  explicit HostCall(std::function<void(CUresult)> body) : body_(std::move(body)) {}
+  explicit HostCall(std::function<void(CUresult)> body, CUDA_HOST_NODE_PARAMS_v2 node = {})
+      : body_(std::move(body)), node_(node) {}
 
   CUgraphNodeType type() const override { return CU_GRAPH_NODE_TYPE_HOST; }
   bool instant() const override { return false; }
   bool calls_host() const override { return true; }
+  void describe(CUgraphNodeParams& node) const override { node.host = node_; }
   void abandon(CUresult error) const override { call(error); }
   CUresult run(const Health& /*health*/) const override {
     call(CUDA_SUCCESS);
@@ -32,15 +34,17 @@ class HostCall final : public Operation {
   }
 
   std::function<void(CUresult)> body_;
+  CUDA_HOST_NODE_PARAMS_v2 node_;
 };
 
 }  // namespace
 
 OperationPtr host_function(CUhostFn function, void* data) {
   require(function != nullptr);
-  return std::make_shared<HostCall>([=](CUresult status) {
+  const auto body = [=](CUresult status) {
     if (status == CUDA_SUCCESS) function(data);
-  });
+  };
+  return std::make_shared<HostCall>(body, CUDA_HOST_NODE_PARAMS_v2{function, data});
 }
 
 extern "C" {

@@ -1,9 +1,12 @@
+#include <bit>
 #include <cstring>
+#include <map>
 #include <span>
 
 #include "common/log.h"
 #include "emulator/console.h"
 #include "emulator/device.h"
+#include "emulator/graph.h"
 #include "emulator/module.h"
 #include "emulator/stream.h"
 
@@ -42,6 +45,14 @@ class KernelView final : public ptx::Machine {
     context_.heap_used -= block->size;
   }
 
+  bool launch_graph(uint64_t handle) override {
+    OperationPtr graph = device_graph(handle);
+    if (graph) launched_graphs.push_back(graph);
+    return graph != nullptr;
+  }
+
+  std::vector<OperationPtr> launched_graphs;
+
  private:
   Context& context_;
   size_t output_limit_;
@@ -69,20 +80,39 @@ CUresult result_of(const ptx::Outcome& outcome, const ptx::Kernel& code) {
   return CUDA_ERROR_ILLEGAL_INSTRUCTION;
 }
 
+using LaunchAttributes = std::map<CUlaunchAttributeID, CUlaunchAttributeValue>;
+
 class KernelLaunch final : public Operation {
  public:
-  KernelLaunch(std::shared_ptr<Function> function, const ptx::Launch& shape, std::vector<std::byte> parameters)
+  KernelLaunch(std::shared_ptr<Function> function, const ptx::Launch& shape, std::vector<std::byte> parameters,
+               LaunchAttributes attributes)
       : function_(std::move(function)),
         shape_(shape),
         parameters_(std::move(parameters)),
+        attributes_(std::move(attributes)),
         output_limit_(function_->context->limits[CU_LIMIT_PRINTF_FIFO_SIZE]),
         heap_limit_(function_->context->limits[CU_LIMIT_MALLOC_HEAP_SIZE]) {}
 
   CUgraphNodeType type() const override { return CU_GRAPH_NODE_TYPE_KERNEL; }
   bool instant() const override { return idle_mode(); }
 
+  const LaunchAttributes& attributes() const { return attributes_; }
+
+  void describe(CUgraphNodeParams& node) const override {
+    if (described_.empty()) {
+      for (const ptx::Parameter& parameter : function_->code().parameters) {
+        described_.push_back(const_cast<std::byte*>(&parameters_[parameter.offset]));
+      }
+    }
+    const auto [gx, gy, gz] = shape_.grid;
+    const auto [bx, by, bz] = shape_.block;
+    node.kernel = {handle_of(*function_), gx, gy, gz, bx, by, bz, static_cast<unsigned>(shape_.dynamic_shared_bytes),
+                   described_.data()};
+  }
+
   bool can_replace(const Operation& before) const override {
-    return function_->context == static_cast<const KernelLaunch&>(before).function_->context;
+    const auto& other = static_cast<const KernelLaunch&>(before);
+    return function_->context == other.function_->context && shape_.cooperative == other.shape_.cooperative;
   }
 
   CUresult run(const Health& health) const override {
@@ -94,7 +124,11 @@ class KernelLaunch final : public Operation {
     launch.cancel = &health.failed;
     KernelView view(*function_->context, output_limit_, heap_limit_);
     try {
-      return result_of(function_->module->program->run(launch, view), function_->code());
+      CUresult result = result_of(function_->module->program->run(launch, view), function_->code());
+      for (const OperationPtr& graph : view.launched_graphs) {
+        if (result == CUDA_SUCCESS) result = graph->run(health);
+      }
+      return result;
     } catch (const std::exception&) {  // The host has no memory left for registers or the heap.
       return CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES;
     }
@@ -104,6 +138,8 @@ class KernelLaunch final : public Operation {
   std::shared_ptr<Function> function_;
   ptx::Launch shape_;
   std::vector<std::byte> parameters_;
+  LaunchAttributes attributes_;
+  mutable std::vector<void*> described_;  // Under the driver lock.
   size_t output_limit_;
   size_t heap_limit_;
 };
@@ -144,7 +180,7 @@ std::vector<std::byte> gather_parameters(const ptx::Kernel& code, void** each, v
 
 uint64_t volume(const ptx::Dim3& size) { return uint64_t{size[0]} * size[1] * size[2]; }
 
-void check_shape(const Function& function, const ptx::Launch& shape, bool cooperative) {
+void check_shape(const Function& function, const ptx::Launch& shape) {
   for (size_t axis = 0; axis < shape.grid.size(); ++axis) {
     require(shape.grid[axis] >= 1 && shape.grid[axis] <= kMaxGrid[axis]);
     require(shape.block[axis] >= 1 && shape.block[axis] <= kMaxBlock[axis]);
@@ -154,52 +190,131 @@ void check_shape(const Function& function, const ptx::Launch& shape, bool cooper
   require(threads <= attribute_of(function, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK));
   require(function.code().required_block.value_or(shape.block) == shape.block);
   require(shape.dynamic_shared_bytes <= shared_allowed);
-  if (!cooperative) return;
+  if (!shape.cooperative) return;
   const uint64_t resident = blocks_per_multiprocessor(function, threads, shape.dynamic_shared_bytes);
   require(volume(shape.grid) <= resident * kMultiprocessors, CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE);
-  if (volume(shape.grid) > 1) refuse_feature("cooperative launches of more than one block");
 }
 
-// Returns whether the launch is cooperative. Attributes that only tune speed change nothing here.
-bool check_attributes(const CUlaunchConfig& config) {
-  require(config.numAttrs == 0 || config.attrs != nullptr);
-  bool cooperative = false;
-  for (const CUlaunchAttribute& attribute : std::span(config.attrs, config.numAttrs)) {
-    const auto& cluster = attribute.value.clusterDim;
-    switch (attribute.id) {
-      case CU_LAUNCH_ATTRIBUTE_COOPERATIVE:
-        cooperative = attribute.value.cooperative != 0;
-        break;
-      case CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION:
-        if (volume({cluster.x, cluster.y, cluster.z}) > 1) refuse_feature("thread block clusters");
-        break;
-      case CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_EVENT:
-      case CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT:
-      case CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE:
-        refuse_feature("launch attributes that record events or update graphs");
-      default:
-        require(static_cast<unsigned>(attribute.id) <= CU_LAUNCH_ATTRIBUTE_NVLINK_UTIL_CENTRIC_SCHEDULING);
+// Hopper's limits.
+size_t largest_cluster(const Function& function) {
+  return attribute_of(function, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) != 0 ? 16 : 8;
+}
+
+// The size that the code or the function's attributes require, or else the launch's own.
+std::optional<ptx::Dim3> cluster_for(const Function& function, const ptx::Dim3& grid,
+                                     const LaunchAttributes& attributes) {
+  std::optional<ptx::Dim3> cluster;
+  if (attribute_of(function, CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH) != 0) {
+    cluster = {static_cast<uint32_t>(attribute_of(function, CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH)),
+               static_cast<uint32_t>(attribute_of(function, CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT)),
+               static_cast<uint32_t>(attribute_of(function, CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH))};
+  }
+  if (const auto asked = attributes.find(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION); asked != attributes.end()) {
+    const auto size = std::bit_cast<ptx::Dim3>(asked->second.clusterDim);
+    if (size != ptx::Dim3{}) {
+      require(cluster.value_or(size) == size, CUDA_ERROR_INVALID_CLUSTER_SIZE);
+      cluster = size;
     }
   }
-  return cooperative;
+  for (size_t axis = 0; cluster && axis < grid.size(); ++axis) {
+    require(volume(*cluster) - 1 < largest_cluster(function) && grid[axis] % (*cluster)[axis] == 0,
+            CUDA_ERROR_INVALID_CLUSTER_SIZE);
+  }
+  return cluster;
+}
+
+// Attributes that only tune speed change nothing here.
+OperationPtr checked_launch(std::shared_ptr<Function> function, const CUDA_KERNEL_NODE_PARAMS_v3& wanted,
+                            LaunchAttributes attributes) {
+  const auto cooperative = attributes.find(CU_LAUNCH_ATTRIBUTE_COOPERATIVE);
+  ptx::Launch shape{.grid = {wanted.gridDimX, wanted.gridDimY, wanted.gridDimZ},
+                    .block = {wanted.blockDimX, wanted.blockDimY, wanted.blockDimZ},
+                    .dynamic_shared_bytes = wanted.sharedMemBytes,
+                    .cooperative = cooperative != attributes.end() && cooperative->second.cooperative != 0};
+  check_shape(*function, shape);
+  shape.cluster = cluster_for(*function, shape.grid, attributes);
+  auto bytes = gather_parameters(function->code(), wanted.kernelParams, wanted.extra);
+  return std::make_shared<KernelLaunch>(std::move(function), shape, std::move(bytes), std::move(attributes));
+}
+
+// No emulated function takes a node's handle for the device, so it only has to be new.
+CUlaunchAttributeValue checked_attribute(CUlaunchAttributeID id, CUlaunchAttributeValue value) {
+  static uint64_t updatable_nodes = 0;
+  require(static_cast<unsigned>(id) <= CU_LAUNCH_ATTRIBUTE_NVLINK_UTIL_CENTRIC_SCHEDULING);
+  if (id == CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE && value.deviceUpdatableKernelNode.deviceUpdatable != 0) {
+    value.deviceUpdatableKernelNode.devNode = pointer_to<CUgraphDeviceUpdatableNode_st>(++updatable_nodes * kPageSize);
+  }
+  return value;
+}
+
+void replace_attributes(CUgraphNode node, LaunchAttributes attributes) {
+  CUgraphNodeParams now{};
+  operation_of<KernelLaunch>(node).describe(now);
+  find<Node>(node)->operation = checked_launch(find_function(now.kernel.func), now.kernel, std::move(attributes));
 }
 
 }  // namespace
 
+OperationPtr kernel_operation(const CUDA_KERNEL_NODE_PARAMS_v3& parameters, const Operation* before) {
+  return checked_launch(
+      parameters.func != nullptr ? find_function(parameters.func)
+                                 : find_function(parameters.kern, healthy_context(parameters.ctx)),
+      parameters, before != nullptr ? static_cast<const KernelLaunch*>(before)->attributes() : LaunchAttributes{});
+}
+
 extern "C" {
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void** parameters, void** extra) {
-  return api([&] {
+  std::vector<CUevent> events;
+  CUresult result = api([&] {
     const auto stream = healthy_stream(given(config).hStream);
     auto function = find_function(handle, stream->context);
     require(function->context == stream->context, CUDA_ERROR_INVALID_HANDLE);
-    const ptx::Launch shape{.grid = {config->gridDimX, config->gridDimY, config->gridDimZ},
-                            .block = {config->blockDimX, config->blockDimY, config->blockDimZ},
-                            .dynamic_shared_bytes = config->sharedMemBytes};
-    check_shape(*function, shape, check_attributes(*config));
-    auto bytes = gather_parameters(function->code(), parameters, extra);
-    submit(*stream, std::make_shared<KernelLaunch>(std::move(function), shape, std::move(bytes)));
+    require(config->numAttrs == 0 || config->attrs != nullptr);
+    LaunchAttributes attributes;
+    for (auto& [id, padding, value] : std::span(config->attrs, config->numAttrs)) {
+      attributes[id] = checked_attribute(id, value);
+      if (id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_EVENT) events.push_back(value.programmaticEvent.event);
+      if (id == CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT) events.push_back(value.launchCompletionEvent.event);
+      if (id != CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE) continue;
+      require(stream->capture || value.deviceUpdatableKernelNode.deviceUpdatable == 0);
+      value = attributes[id];
+    }
+    const auto& [gx, gy, gz, bx, by, bz, shared, in, list, count] = *config;
+    submit(*stream, checked_launch(std::move(function), {handle, gx, gy, gz, bx, by, bz, shared, parameters, extra},
+                                   std::move(attributes)));
   });
+  // Both kinds may fire as late as the kernel's end.
+  for (CUevent event : events) {
+    if (result == CUDA_SUCCESS) result = cuEventRecord(event, config->hStream);
+  }
+  return result;
+}
+
+CUresult cuOccupancyMaxPotentialClusterSize(int* size, CUfunction handle, const CUlaunchConfig* config) {
+  return api([&] {
+    require(config != nullptr);
+    given(size) = static_cast<int>(largest_cluster(*find_function(handle)));
+  });
+}
+
+CUresult cuGraphKernelNodeGetAttribute(CUgraphNode node, CUkernelNodeAttrID id, CUkernelNodeAttrValue* value) {
+  return api([&] {
+    LaunchAttributes attributes = operation_of<KernelLaunch>(node).attributes();
+    given(value) = attributes.try_emplace(id, checked_attribute(id, {})).first->second;
+  });
+}
+
+CUresult cuGraphKernelNodeSetAttribute(CUgraphNode node, CUkernelNodeAttrID id, const CUkernelNodeAttrValue* value) {
+  return api([&] {
+    LaunchAttributes attributes = operation_of<KernelLaunch>(node).attributes();
+    attributes[id] = checked_attribute(id, given(value));
+    replace_attributes(node, std::move(attributes));
+  });
+}
+
+CUresult cuGraphKernelNodeCopyAttributes(CUgraphNode target, CUgraphNode source) {
+  return api([&] { replace_attributes(target, operation_of<KernelLaunch>(source).attributes()); });
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,

@@ -53,19 +53,27 @@ CUresult set(const CUDA_MEMSET_NODE_PARAMS& shape, std::optional<CUstream> handl
   return api([&] {
     const auto stream = healthy_stream(handle.value_or(CU_STREAM_LEGACY));
     if (shape.width == 0 || shape.height == 0) return;
-    size_t row = 0;
-    size_t span = 0;
-    require(!__builtin_mul_overflow(shape.width, shape.elementSize, &row) &&
-            !__builtin_mul_overflow(shape.pitch, shape.height - 1, &span) && !__builtin_add_overflow(span, row, &span));
-    require(shape.dst % shape.elementSize == 0);
-    require(shape.height == 1 || (shape.pitch >= row && shape.pitch % shape.elementSize == 0));
-    const auto allocation = check_range(shape.dst, span, true);
+    OperationPtr operation = memset_operation(shape);
+    const auto allocation = live_allocation_at(shape.dst);
     const bool blocks = !handle && (allocation->on_host() || allocation->managed() || allocation->synchronous);
-    (blocks ? submit_and_wait : submit)(*stream, std::make_shared<Memset>(shape, span));
+    (blocks ? submit_and_wait : submit)(*stream, std::move(operation));
   });
 }
 
 }  // namespace
+
+OperationPtr memset_operation(const CUDA_MEMSET_NODE_PARAMS& shape) {
+  require(shape.width != 0 && shape.height != 0 &&
+          (shape.elementSize == 1 || shape.elementSize == 2 || shape.elementSize == 4));
+  size_t row = 0;
+  size_t span = 0;
+  require(!__builtin_mul_overflow(shape.width, shape.elementSize, &row) &&
+          !__builtin_mul_overflow(shape.pitch, shape.height - 1, &span) && !__builtin_add_overflow(span, row, &span));
+  require(shape.dst % shape.elementSize == 0);
+  require(shape.height == 1 || (shape.pitch >= row && shape.pitch % shape.elementSize == 0));
+  check_range(shape.dst, span, true);
+  return std::make_shared<Memset>(shape, span);
+}
 
 extern "C" {
 

@@ -39,6 +39,8 @@ class Operation {
   virtual bool calls_host() const { return false; }
   // The part of a graph's launch that happens at the call, under the driver lock.
   virtual void on_graph_launch(Stream& /*stream*/) const {}
+  // Fills in the member for its type(). Any array belongs to the operation.
+  virtual void describe(CUgraphNodeParams& /*node*/) const {}
   // Whether cuGraphExecUpdate may put this in the place of `before`, which has the same type().
   virtual bool can_replace(const Operation& /*before*/) const { return true; }
 };

@@ -1,9 +1,11 @@
 // Waits for, and writes of, words of memory in stream order.
 #include <algorithm>
+#include <optional>
 #include <span>
 #include <thread>
 
 #include "emulator/address_space.h"
+#include "emulator/graph.h"
 #include "emulator/stream.h"
 
 namespace fargpu::emulator {
@@ -45,9 +47,44 @@ bool attempt_as(const ValueStep& step) {
 
 bool attempt(const ValueStep& step) { return step.size == 4 ? attempt_as<uint32_t>(step) : attempt_as<uint64_t>(step); }
 
+// Empty for a barrier: every write is a release already.
+std::optional<ValueStep> value_step_of(const CUstreamBatchMemOpParams& entry) {
+  const auto& wait = entry.waitValue;
+  const auto& write = entry.writeValue;
+  switch (entry.operation) {
+    case CU_STREAM_MEM_OP_WAIT_VALUE_32:
+      return ValueStep{true, 4, wait.address, wait.value, wait.flags};
+    case CU_STREAM_MEM_OP_WAIT_VALUE_64:
+      return ValueStep{true, 8, wait.address, wait.value64, wait.flags};
+    case CU_STREAM_MEM_OP_WRITE_VALUE_32:
+      return ValueStep{false, 4, write.address, write.value, write.flags};
+    case CU_STREAM_MEM_OP_WRITE_VALUE_64:
+      return ValueStep{false, 8, write.address, write.value64, write.flags};
+    case CU_STREAM_MEM_OP_BARRIER:
+      return std::nullopt;
+    case CU_STREAM_MEM_OP_FLUSH_REMOTE_WRITES:
+      refuse(CUDA_ERROR_NOT_SUPPORTED);
+    default:
+      refuse(CUDA_ERROR_INVALID_VALUE);
+  }
+}
+
 class ValueSteps final : public Operation {
  public:
-  explicit ValueSteps(std::vector<ValueStep> steps) : steps_(std::move(steps)) {}
+  ValueSteps(std::vector<ValueStep> steps, CUcontext context) : steps_(std::move(steps)), context_(context) {}
+
+  void describe(CUgraphNodeParams& node) const override {
+    if (described_.empty()) {
+      for (const auto& [waits, size, address, value, flags] : steps_) {
+        const auto wait = size == 4 ? CU_STREAM_MEM_OP_WAIT_VALUE_32 : CU_STREAM_MEM_OP_WAIT_VALUE_64;
+        const auto write = size == 4 ? CU_STREAM_MEM_OP_WRITE_VALUE_32 : CU_STREAM_MEM_OP_WRITE_VALUE_64;
+        // The two have one layout.
+        described_.push_back(
+            {.waitValue = {.operation = waits ? wait : write, .address = address, .value64 = value, .flags = flags}});
+      }
+    }
+    node.memOp = {context_, static_cast<unsigned>(described_.size()), described_.data(), 0};
+  }
 
   CUgraphNodeType type() const override { return CU_GRAPH_NODE_TYPE_BATCH_MEM_OP; }
 
@@ -69,9 +106,20 @@ class ValueSteps final : public Operation {
 
  private:
   std::vector<ValueStep> steps_;
+  CUcontext context_;
+  mutable std::vector<CUstreamBatchMemOpParams> described_;  // Under the driver lock.
 };
 
-void submit_steps(Stream& stream, std::vector<ValueStep> steps) {
+std::vector<ValueStep> steps_of_batch(const CUstreamBatchMemOpParams* batch, unsigned count, unsigned flags) {
+  require(batch != nullptr && count > 0 && count <= kMaxBatch && flags == 0);
+  std::vector<ValueStep> steps;
+  for (const CUstreamBatchMemOpParams& entry : std::span(batch, count)) {
+    if (const auto step = value_step_of(entry)) steps.push_back(*step);
+  }
+  return steps;
+}
+
+void check_steps(const std::vector<ValueStep>& steps) {
   for (const ValueStep& step : steps) {
     if (step.waits) require((step.flags & CU_STREAM_WAIT_VALUE_FLUSH) == 0, CUDA_ERROR_NOT_SUPPORTED);
     require(step.waits ? step.flags <= CU_STREAM_WAIT_VALUE_NOR
@@ -79,11 +127,15 @@ void submit_steps(Stream& stream, std::vector<ValueStep> steps) {
     require(step.address % step.size == 0);
     check_range(step.address, step.size, !step.waits);
   }
+}
+
+void submit_steps(Stream& stream, std::vector<ValueStep> steps) {
+  check_steps(steps);
   if (!stream.capture && nothing_ahead(stream)) {
     const auto met = [](const ValueStep& step) { return step.waits && attempt(step); };
     steps.erase(steps.begin(), std::ranges::find_if_not(steps, met));
   }
-  submit(stream, std::make_shared<ValueSteps>(std::move(steps)));
+  submit(stream, std::make_shared<ValueSteps>(std::move(steps), handle_of(*stream.context)));
 }
 
 CUresult submit_step(CUstream handle, const ValueStep& step) {
@@ -91,6 +143,12 @@ CUresult submit_step(CUstream handle, const ValueStep& step) {
 }
 
 }  // namespace
+
+OperationPtr batch_operation(const CUDA_BATCH_MEM_OP_NODE_PARAMS_v2& parameters) {
+  std::vector<ValueStep> steps = steps_of_batch(parameters.paramArray, parameters.count, parameters.flags);
+  check_steps(steps);
+  return std::make_shared<ValueSteps>(std::move(steps), handle_of(*healthy_context(parameters.ctx)));
+}
 
 extern "C" {
 
@@ -113,33 +171,7 @@ CUresult cuStreamWriteValue64(CUstream stream, CUdeviceptr address, cuuint64_t v
 CUresult cuStreamBatchMemOp(CUstream handle, unsigned count, CUstreamBatchMemOpParams* batch, unsigned flags) {
   return api([&] {
     const auto stream = healthy_stream(handle);
-    require(batch != nullptr && count > 0 && count <= kMaxBatch && flags == 0);
-    std::vector<ValueStep> steps;
-    for (const CUstreamBatchMemOpParams& entry : std::span(batch, count)) {
-      const auto& wait = entry.waitValue;
-      const auto& write = entry.writeValue;
-      switch (entry.operation) {
-        case CU_STREAM_MEM_OP_WAIT_VALUE_32:
-          steps.push_back({true, 4, wait.address, wait.value, wait.flags});
-          break;
-        case CU_STREAM_MEM_OP_WAIT_VALUE_64:
-          steps.push_back({true, 8, wait.address, wait.value64, wait.flags});
-          break;
-        case CU_STREAM_MEM_OP_WRITE_VALUE_32:
-          steps.push_back({false, 4, write.address, write.value, write.flags});
-          break;
-        case CU_STREAM_MEM_OP_WRITE_VALUE_64:
-          steps.push_back({false, 8, write.address, write.value64, write.flags});
-          break;
-        case CU_STREAM_MEM_OP_BARRIER:  // Every write is a release already.
-          break;
-        case CU_STREAM_MEM_OP_FLUSH_REMOTE_WRITES:
-          refuse(CUDA_ERROR_NOT_SUPPORTED);
-        default:
-          refuse(CUDA_ERROR_INVALID_VALUE);
-      }
-    }
-    submit_steps(*stream, std::move(steps));
+    submit_steps(*stream, steps_of_batch(batch, count, flags));
   });
 }
 

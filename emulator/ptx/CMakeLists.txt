@@ -8,3 +8,4 @@ target_compile_options(fargpu_ptx PRIVATE -ffp-contract=off -fno-math-errno)
 # Each family of instructions names its own modifiers.
 set_source_files_properties(floating.cpp integer.cpp memory.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_sources(fargpu_ptx PRIVATE linkage.cpp)
+target_sources(fargpu_ptx PRIVATE cluster.cpp device_runtime.cpp)

@@ -161,7 +161,6 @@ std::strong_ordering compare_progress(const Thread& a, const Thread& b) {
 void decode_barrier(Decoder& d) {
   d.take(".cta");
   d.take(".aligned");
-  if (d.take(".cluster")) d.unimplemented();
   if (d.take(".warp")) {
     d.take(".sync");
     d.emit(gather<elect>, {kSinkSlot, kSinkSlot, 0, 0, 0, d.source(0)});

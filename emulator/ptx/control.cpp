@@ -37,11 +37,13 @@ void pass(Thread& t, const Frame& giver, const std::vector<Place>& from, const F
 }
 
 void run_extern(Thread& t, const Function& callee, const Signature& site) {
-  std::array<uint64_t, 5> arguments{};
-  for (size_t i = 0; i < std::min(arguments.size(), site.arguments.size()); ++i) {
-    const Place& place = site.arguments[i];
-    std::copy_n(bytes_at(t, t.frames.back(), place), std::min<size_t>(place.size, sizeof(uint64_t)),
-                mutable_bytes_of(arguments[i]).data());
+  // An argument takes as many words as it needs.
+  std::array<uint64_t, 8> arguments{};
+  MutableBytes room = mutable_bytes_of(arguments);
+  for (const Place& place : site.arguments) {
+    if (place.size > room.size()) break;
+    std::copy_n(bytes_at(t, t.frames.back(), place), place.size, room.data());
+    room = room.subspan(round_up(place.size, sizeof(uint64_t)));
   }
   const uint64_t result = call_extern(t, callee.name, arguments);
   for (const Place& place : site.results) {

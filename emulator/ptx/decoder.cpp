@@ -28,59 +28,24 @@ const Instruction* shared_address(Thread& t, const Instruction* in) {
 }  // namespace
 
 bool is_unimplemented_opcode(std::string_view opcode) {
-  static constexpr auto kOpcodes = std::to_array<std::string_view>({"alloca",
-                                                                    "applypriority",
-                                                                    "clusterlaunchcontrol",
-                                                                    "cp",
-                                                                    "createpolicy",
-                                                                    "discard",
-                                                                    "getctarank",
-                                                                    "griddepcontrol",
-                                                                    "istypep",
-                                                                    "ldmatrix",
-                                                                    "mapa",
-                                                                    "mbarrier",
-                                                                    "mma",
-                                                                    "movmatrix",
-                                                                    "multimem",
-                                                                    "setmaxnreg",
-                                                                    "stackrestore",
-                                                                    "stacksave",
-                                                                    "stmatrix",
-                                                                    "suld",
-                                                                    "suq",
-                                                                    "sured",
-                                                                    "sust",
-                                                                    "tcgen05",
-                                                                    "tensormap",
-                                                                    "tex",
-                                                                    "tld4",
-                                                                    "txq",
-                                                                    "vabsdiff",
-                                                                    "vabsdiff2",
-                                                                    "vabsdiff4",
-                                                                    "vadd",
-                                                                    "vadd2",
-                                                                    "vadd4",
-                                                                    "vavrg2",
-                                                                    "vavrg4",
-                                                                    "vmad",
-                                                                    "vmax",
-                                                                    "vmax2",
-                                                                    "vmax4",
-                                                                    "vmin",
-                                                                    "vmin2",
-                                                                    "vmin4",
-                                                                    "vset",
-                                                                    "vset2",
-                                                                    "vset4",
-                                                                    "vshl",
-                                                                    "vshr",
-                                                                    "vsub",
-                                                                    "vsub2",
-                                                                    "vsub4",
-                                                                    "wgmma",
-                                                                    "wmma"});
+  static constexpr auto kOpcodes =
+      std::to_array<std::string_view>({"alloca",     "applypriority", "clusterlaunchcontrol",
+                                       "cp",         "createpolicy",  "discard",
+                                       "istypep",    "ldmatrix",      "mbarrier",
+                                       "mma",        "movmatrix",     "multimem",
+                                       "setmaxnreg", "stackrestore",  "stacksave",
+                                       "stmatrix",   "suld",          "suq",
+                                       "sured",      "sust",          "tcgen05",
+                                       "tensormap",  "tex",           "tld4",
+                                       "txq",        "vabsdiff",      "vabsdiff2",
+                                       "vabsdiff4",  "vadd",          "vadd2",
+                                       "vadd4",      "vavrg2",        "vavrg4",
+                                       "vmad",       "vmax",          "vmax2",
+                                       "vmax4",      "vmin",          "vmin2",
+                                       "vmin4",      "vset",          "vset2",
+                                       "vset4",      "vshl",          "vshr",
+                                       "vsub",       "vsub2",         "vsub4",
+                                       "wgmma",      "wmma"});
   return std::ranges::binary_search(kOpcodes, opcode);
 }
 
@@ -105,8 +70,8 @@ void Decoder::decode(const Statement& statement) {
   const size_t earlier_label_uses = label_uses.size();
   try {
     if (is_unimplemented_opcode(statement.opcode)) unimplemented();
-    if (!(decode_memory(*this) || decode_control(*this) || decode_compare(*this) || decode_convert(*this) ||
-          decode_collective(*this) || decode_floating(*this) || decode_integer(*this))) {
+    if (!(decode_cluster(*this) || decode_memory(*this) || decode_control(*this) || decode_compare(*this) ||
+          decode_convert(*this) || decode_collective(*this) || decode_floating(*this) || decode_integer(*this))) {
       syntax_error(statement.line, text("{} is not an instruction", quoted(spelling())));
     }
     if (!modifiers_.empty()) unimplemented();

@@ -114,6 +114,7 @@ class Decoder {
 };
 
 // Each returns false if the opcode is not of its family.
+bool decode_cluster(Decoder& d);
 bool decode_collective(Decoder& d);
 bool decode_compare(Decoder& d);
 bool decode_control(Decoder& d);

@@ -31,6 +31,7 @@ uint64_t call_extern(Thread& t, const std::string& name, std::span<const uint64_
   if (name == "vprintf") return device_printf(t, arguments[0], arguments[1]);
   if (name == "malloc") return t.grid->machine.heap_allocate(arguments[0]);
   if (name == "__assertfail") fail_assertion(t, arguments[0], arguments[1], arguments[2], arguments[3]);
+  if (const auto result = call_device_runtime(t, name, arguments)) return *result;
   if (name != "free") t.fail(Ending::kUnimplemented, text("the external function {}", name));
   if (arguments[0] != 0) t.grid->machine.heap_free(arguments[0]);
   return 0;

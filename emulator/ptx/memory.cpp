@@ -167,7 +167,7 @@ const Instruction* is_constant(Thread& t, const Instruction* in) {
 
 // Global and constant addresses are generic already.
 Space take_space(Decoder& d) {
-  if (d.take_one({".shared", ".shared::cta"})) return Space::kShared;
+  if (d.take_one({".shared", ".shared::cta", ".shared::cluster"})) return Space::kShared;
   if (d.take(".local")) return Space::kLocal;
   if (d.take_one({".param", ".param::entry", ".param::func"})) return Space::kParameter;
   d.take_one({".global", ".const"});
@@ -320,6 +320,9 @@ std::byte* Thread::locate(Space space, uint64_t address, size_t size, bool writi
   if (std::byte* host = locate_quickly(*this, space, address, size, writing)) return host;
   const bool aligned = address % size == 0;
   if (space == Space::kGeneric) space = space_of(address);
+  if (aligned && space == Space::kShared) {
+    if (std::byte* host = locate_in_cluster(*this, static_cast<uint32_t>(address), size)) return host;
+  }
   if (aligned && space == Space::kGeneric) {
     const MutableBytes range = grid->machine.range_at(address, writing);
     if (fits(range, address - address_of(range.data()), size)) {

@@ -200,6 +200,7 @@ class Parser {
       }
       if (directive == ".maxntid") kernel.max_threads = extent[0] * extent[1] * extent[2];
       if (directive == ".reqntid") kernel.required_block = extent;
+      if (directive == ".reqnctapercluster") kernel.required_cluster = extent;
     }
   }
 

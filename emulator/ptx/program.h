@@ -33,8 +33,9 @@ struct Kernel {
   std::vector<Parameter> parameters;
   size_t shared_bytes = 0;  // Static shared memory, its callees' included.
   size_t local_bytes = 0;
-  std::optional<uint32_t> max_threads;  // .maxntid
-  std::optional<Dim3> required_block;   // .reqntid
+  std::optional<uint32_t> max_threads;   // .maxntid
+  std::optional<Dim3> required_block;    // .reqntid
+  std::optional<Dim3> required_cluster;  // .reqnctapercluster
 };
 
 // A module-scope variable in .global or .const space.
@@ -59,6 +60,8 @@ class Machine {
   // Device malloc and free. A block is 16-byte aligned and known to range_at(); 0 says that the heap has no room.
   virtual uint64_t heap_allocate(size_t /*size*/) { return 0; }
   virtual void heap_free(uint64_t /*address*/) {}
+  // A kernel's cudaGraphLaunch. False unless the graph was instantiated for that.
+  virtual bool launch_graph(uint64_t /*handle*/) { return false; }
 };
 
 struct Launch {
@@ -69,6 +72,8 @@ struct Launch {
   Bytes parameters;
   std::span<const uint64_t> variables;        // The address of each of variables().
   const std::atomic<bool>* cancel = nullptr;  // Ends the run soon after it is set.
+  std::optional<Dim3> cluster;                // Divides the grid.
+  bool cooperative = false;                   // All blocks are resident at once.
 };
 
 enum class Ending : uint8_t {

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cstring>
 #include <ctime>
+#include <functional>
+#include <iterator>
 #include <utility>
 
 #include "emulator/ptx/thread.h"
@@ -36,23 +38,27 @@ Dim3 position_in(const Dim3& extent, uint64_t index) {
 class Scheduler {
  public:
   explicit Scheduler(Grid& grid)
-      : grid_(grid), block_count_(volume(grid.launch.grid)), block_size_(volume(grid.launch.block)) {}
+      : grid_(grid),
+        cluster_(grid.launch.cluster.value_or(Dim3{1, 1, 1})),
+        cluster_count_(volume(grid.launch.grid) / volume(cluster_)),
+        block_size_(volume(grid.launch.block)) {}
 
   void run() {
-    if (block_count_ == 0 || block_size_ == 0) return;
+    if (cluster_count_ == 0 || block_size_ == 0) return;
     if (block_size_ > kWarpSize * kWarpSize) bug("a block has at most 1024 threads");
-    admit(1);
+    admit(grid_.launch.cooperative ? cluster_count_ : 1);
     for (int polling_passes = 0; !resident_.empty();) {
       grid_.polled = false;
       bool finished_one = false;
-      for (const std::unique_ptr<Block>& block : resident_) {
-        take_turn(*block);
-        if (block->live_warps != 0) continue;
+      for (const std::unique_ptr<Cluster>& cluster : resident_) {
+        for (Block& block : cluster->blocks) {
+          if (block.live_warps != 0) take_turn(block);
+        }
+        if (!finished(cluster)) continue;
         finished_one = true;
-        if (next_block_ < block_count_) start(*block);
+        if (next_cluster_ < cluster_count_) start(*cluster);
       }
-      if (finished_one)
-        std::erase_if(resident_, [](const std::unique_ptr<Block>& block) { return block->live_warps == 0; });
+      if (finished_one) std::erase_if(resident_, finished);
       if (finished_one || !grid_.polled) {
         polling_passes = 0;
         continue;
@@ -69,22 +75,40 @@ class Scheduler {
   }
 
  private:
+  static bool finished(const std::unique_ptr<Cluster>& cluster) {
+    return std::ranges::all_of(cluster->blocks, [](const Block& block) { return block.live_warps == 0; });
+  }
+
   void admit(size_t count) {
-    for (; count > 0 && next_block_ < block_count_ &&
-           resident_.size() * std::max<uint64_t>(block_size_, 64) < kMaxResidentThreads;
-         --count) {
+    const uint64_t threads = std::max<uint64_t>(block_size_, 64) * volume(cluster_);
+    for (; count > 0 && next_cluster_ < cluster_count_ && resident_.size() * threads < kMaxResidentThreads; --count) {
       const size_t shared_bytes = grid_.entry.dynamic_shared_offset + grid_.launch.dynamic_shared_bytes;
       if (shared_bytes > kMaxSharedBytes)
         throw Fault{{Ending::kIllegalAddress, text("a block asks for {} bytes of shared memory", shared_bytes)}};
-      Block& block = *resident_.emplace_back(std::make_unique<Block>());
-      block.shared.resize(shared_bytes);
-      block.warps.resize((block_size_ + kWarpSize - 1) / kWarpSize);
+      Cluster& cluster = *resident_.emplace_back(std::make_unique<Cluster>());
+      cluster.blocks.resize(volume(cluster_));
+      for (Block& block : cluster.blocks) {
+        block.cluster = &cluster;
+        block.shared.resize(shared_bytes);
+        block.warps.resize((block_size_ + kWarpSize - 1) / kWarpSize);
+      }
+      start(cluster);
+    }
+  }
+
+  void start(Cluster& cluster) {
+    const Dim3& grid = grid_.launch.grid;
+    const Dim3 outer =
+        position_in({grid[0] / cluster_[0], grid[1] / cluster_[1], grid[2] / cluster_[2]}, next_cluster_++);
+    cluster.arrived = 0;
+    for (Block& block : cluster.blocks) {
+      block.index = position_in(cluster_, &block - cluster.blocks.data());
+      for (size_t axis = 0; axis < outer.size(); ++axis) block.index[axis] += outer[axis] * cluster_[axis];
       start(block);
     }
   }
 
-  void start(Block& block) {
-    block.index = position_in(grid_.launch.grid, next_block_++);
+  void start(Block& block) const {
     block.barriers = {};
     block.live_warps = block.warps.size();
     uint64_t left = block_size_;
@@ -148,14 +172,27 @@ class Scheduler {
   }
 
   Grid& grid_;
-  uint64_t block_count_;
+  Dim3 cluster_;
+  uint64_t cluster_count_;
   uint64_t block_size_;
-  uint64_t next_block_ = 0;
+  uint64_t next_cluster_ = 0;
   uint64_t last_yield_ = 0;
-  std::vector<std::unique_ptr<Block>> resident_;
+  std::vector<std::unique_ptr<Cluster>> resident_;
   std::vector<std::unique_ptr<Thread>> threads_;
   std::vector<Thread*> idle_;
 };
+
+void run_one_grid(const Module& module, const Launch& launch, Machine& machine, std::vector<ChildGrid>& pending) {
+  Grid grid{module, module.entries[launch.kernel], launch, machine, launch.parameters};
+  std::vector<std::byte> aligned;
+  if (address_of(launch.parameters.data()) % sizeof(uint64_t) != 0) {
+    aligned.assign(launch.parameters.begin(), launch.parameters.end());
+    grid.parameters = aligned;
+  }
+  Scheduler(grid).run();
+  std::ranges::stable_partition(grid.children, std::not_fn(&ChildGrid::tail));
+  std::move(grid.children.rbegin(), grid.children.rend(), std::back_inserter(pending));
+}
 
 }  // namespace
 
@@ -185,15 +222,17 @@ void Thread::fail(Ending ending, const std::string& what) const {
                             block->index[1], block->index[2])}};
 }
 
+// A parent cannot wait for its children, so they may all run after it. Tail launches follow the others' descendants.
 Outcome run_grid(const Module& module, const Launch& launch, Machine& machine) {
-  Grid grid{module, module.entries[launch.kernel], launch, machine, launch.parameters};
-  std::vector<std::byte> aligned;
-  if (address_of(launch.parameters.data()) % sizeof(uint64_t) != 0) {
-    aligned.assign(launch.parameters.begin(), launch.parameters.end());
-    grid.parameters = aligned;
-  }
+  std::vector<ChildGrid> pending;  // The next is last.
   try {
-    Scheduler(grid).run();
+    run_one_grid(module, launch, machine, pending);
+    while (!pending.empty()) {
+      ChildGrid child = std::move(pending.back());
+      pending.pop_back();
+      child.launch.parameters = child.parameters;
+      run_one_grid(module, child.launch, machine, pending);
+    }
   } catch (const Fault& fault) {
     return fault.outcome;
   }

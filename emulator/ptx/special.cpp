@@ -36,6 +36,8 @@ uint64_t reserve_shared(Thread& t) {
   return offset;
 }
 
+Dim3 cluster_of(const Thread& t) { return t.grid->launch.cluster.value_or(Dim3{1, 1, 1}); }
+
 constexpr Handler kZero = reader([](Thread&, int) { return 0; });
 constexpr Handler kOne = reader([](Thread&, int) { return 1; });
 constexpr Handler kBlockIndex = reader([](Thread& t, int axis) { return t.block->index[axis]; });
@@ -48,6 +50,13 @@ constexpr auto kRegisters = std::to_array<std::pair<std::string_view, Handler>>(
     {"%ntid", reader([](Thread& t, int axis) { return t.grid->launch.block[axis]; })},
     {"%ctaid", kBlockIndex},
     {"%nctaid", kBlockCount},
+    {"%clusterid", reader([](Thread& t, int axis) { return t.block->index[axis] / cluster_of(t)[axis]; })},
+    {"%nclusterid", reader([](Thread& t, int axis) { return t.grid->launch.grid[axis] / cluster_of(t)[axis]; })},
+    {"%cluster_ctaid", reader([](Thread& t, int axis) { return t.block->index[axis] % cluster_of(t)[axis]; })},
+    {"%cluster_nctaid", reader([](Thread& t, int axis) { return cluster_of(t)[axis]; })},
+    {"%cluster_ctarank", reader([](Thread& t, int) { return t.block - t.block->cluster->blocks.data(); })},
+    {"%cluster_nctarank", reader([](Thread& t, int) { return t.block->cluster->blocks.size(); })},
+    {"%is_explicit_cluster", reader([](Thread& t, int) { return t.grid->launch.cluster.has_value(); })},
     {"%laneid", reader([](Thread& t, int) { return t.lane(); })},
     {"%warpid", reader([](Thread& t, int) { return t.index / kWarpSize; })},
     {"%nwarpid", reader([](Thread&, int) { return 64; })},
@@ -73,9 +82,8 @@ constexpr auto kRegisters = std::to_array<std::pair<std::string_view, Handler>>(
 });
 
 // How the names of PTX's other special registers begin.
-constexpr auto kUnimplemented =
-    std::to_array<std::string_view>({"%aggr_smem_size", "%cluster", "%current_graph_exec", "%envreg",
-                                     "%is_explicit_cluster", "%ncluster", "%pm", "%reserved_smem_offset"});
+constexpr auto kUnimplemented = std::to_array<std::string_view>(
+    {"%aggr_smem_size", "%current_graph_exec", "%envreg", "%pm", "%reserved_smem_offset"});
 
 }  // namespace
 

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <bit>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -39,12 +40,29 @@ struct Barrier {
   uint32_t voters = 0;
 };
 
+struct Cluster;
+
 struct Block {
   Dim3 index{};
+  Cluster* cluster = nullptr;
   std::vector<Warp> warps;
   uint32_t live_warps = 0;
   std::array<Barrier, 16> barriers{};
   std::vector<std::byte> shared;
+};
+
+// Blocks that are resident together. A launch without clusters has one for each block.
+struct Cluster {
+  std::vector<Block> blocks;
+  uint32_t arrived = 0;  // Threads at the barrier,
+  uint64_t phase = 0;    // and how often it has opened.
+};
+
+// A launch that a kernel has made.
+struct ChildGrid {
+  Launch launch;
+  std::vector<std::byte> parameters;
+  bool tail = false;
 };
 
 struct Grid {
@@ -62,7 +80,9 @@ struct Grid {
   std::array<RangeCache, 2> caches{};  // For reading, and for writing.
   // Where cooperative groups keep their grid barrier; they find it through %envreg1 and %envreg2.
   std::array<uint64_t, 2> workspace{};
-  bool polled = false;  // A thread has done what a waiting loop does.
+  bool polled = false;                    // A thread has done what a waiting loop does.
+  std::map<uint64_t, Launch> configured;  // Launches whose parameters are being written, by their buffer.
+  std::vector<ChildGrid> children;
 };
 
 // Finishes an instruction that the lanes in `members` have all reached, and makes them ready or holds them.
@@ -95,6 +115,7 @@ struct Thread {
   Collective collective = nullptr;
   Lanes partners = 0;
   uint64_t wake_time = 0;
+  uint64_t cluster_phase = 0;  // When it last arrived.
 
   uint32_t lane() const { return index % kWarpSize; }
   Lanes lane_bit() const { return Lanes{1} << lane(); }
@@ -120,6 +141,10 @@ void release_after_exit(Block& block, Warp& warp);
 void release_converging(Warp& warp);
 // Runs a function that the device runtime provides.
 uint64_t call_extern(Thread& t, const std::string& name, std::span<const uint64_t> arguments);
+// The same for launches and graphs. Empty if there is no such function.
+std::optional<uint64_t> call_device_runtime(Thread& t, std::string_view name, std::span<const uint64_t> arguments);
+// The host address for a shared address that `mapa` has made, or null.
+std::byte* locate_in_cluster(Thread& t, uint32_t address, size_t size);
 // Returns the number of arguments used.
 int device_printf(Thread& t, uint64_t format, uint64_t arguments);
 std::string read_string(Thread& t, uint64_t address, size_t limit = SIZE_MAX);

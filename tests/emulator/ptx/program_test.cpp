@@ -96,8 +96,8 @@ TEST(PtxProgram, UnimplementedInstructionsFailOnlyWhenRun) {
   for (const auto& [code, name] : std::initializer_list<std::pair<std::string, std::string>>{
            {"tex.1d.v4.s32.s32 {r0, r1, r2, r3}, [d0, {r4}];", "tex.1d.v4.s32.s32"},
            {"cvt.rn.satfinite.e4m3x2.f32 h0, r0, r1;", "e4m3x2"},
-           {"barrier.cluster.arrive;", "barrier.cluster.arrive"},
-           {"mov.u32 r0, %clusterid.x;", "%clusterid"},
+           {"setmaxnreg.inc.sync.aligned.u32 64;", "setmaxnreg"},
+           {"mov.u32 r0, %pm0;", "%pm0"},
            {"call missing;", "missing"}}) {
     EXPECT_EQ(outcome_of("@p0 " + code, ".extern .func missing;").ending, Ending::kFinished);
     const Outcome outcome = outcome_of(code, ".extern .func missing;");
