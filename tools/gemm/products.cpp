@@ -150,7 +150,7 @@ class Contest {
 
 }  // namespace
 
-void measure_products(const Plan& plan, Setup setup, void (*emit)(const Record&)) {
+void measure_products(const Plan& plan, Setup setup, void (*report)(const Record&)) {
   const Contest<float> singles(plan);
   const Contest<double> doubles(plan);
   const uint64_t usual = setup.emulated() ? kUsualSideOnEmulator : kUsualSide;
@@ -160,9 +160,9 @@ void measure_products(const Plan& plan, Setup setup, void (*emit)(const Record&)
   const Matrices matrices(setup.largest);
   void* handle = nullptr;
   check_cublas(cublas_function<int(void**)>("cublasCreate_v2")(&handle));
-  emit(setup);
-  for (const uint64_t side : sides) emit(singles.run(handle, matrices, side));
-  for (const uint64_t side : sides) emit(doubles.run(handle, matrices, side));
+  report(setup);
+  for (const uint64_t side : sides) report(singles.run(handle, matrices, side));
+  for (const uint64_t side : sides) report(doubles.run(handle, matrices, side));
 }
 
 }  // namespace fargpu::tools::bandwidth

@@ -5,7 +5,7 @@
 
 namespace fargpu::tools::bandwidth {
 
-// Needs a current context. Emits the setup, then each product. Throws Error.
-void measure_products(const Plan& plan, Setup setup, void (*emit)(const Record&));
+// Needs a current context. Reports the setup, then each product. Throws Error.
+void measure_products(const Plan& plan, Setup setup, void (*report)(const Record&));
 
 }  // namespace fargpu::tools::bandwidth
