@@ -9,7 +9,10 @@ from rig import Command
 
 _SYSTEM = Path("/usr/lib/x86_64-linux-gnu/openmpi/lib/openmpi3")
 # Networks, file systems, OpenSHMEM and batch systems: ranks on one node need none of them, nor their libraries.
-_UNUSED = re.compile(r"ucx|ofi|openib|psm|slurm|flux|_(io|fcoll|sharedfp|osc|spml|scoll|sshmem|op|topo)_|netlink")
+_UNUSED = re.compile(
+    r"ucx|ofi|openib|psm|slurm|flux|netlink|monitoring|"
+    r"_(io|fs|fbtl|fcoll|sharedfp|osc|spml|scoll|sshmem|memheap|atomic|op|topo)_"
+)
 _ON_EVERY_NODE = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so")
 # Shared memory and loopback only; as root too, and with more ranks than cores.
 _OPTIONS = (
@@ -46,6 +49,7 @@ def launcher(build: Path, ranks: int) -> Command | None:
             "env",
             f"LD_LIBRARY_PATH={folder}",
             f"OMPI_MCA_mca_base_component_path={folder / 'components'}",
+            "PMIX_MCA_pcompress_base_silence_warning=1",
             folder / "mpirun",
             *options,
         ]
