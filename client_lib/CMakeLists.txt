@@ -7,3 +7,4 @@ fargpu_library(fargpu_client
           uploads.cpp visible_devices.cpp waits.cpp ${DRIVER_GENERATED}/driver_remote.cpp
   USES fargpu_client_admission fargpu_protocol)
 target_sources(fargpu_client PRIVATE jit.cpp)
+target_sources(fargpu_client PRIVATE driver_callbacks.cpp offered_calls.cpp)

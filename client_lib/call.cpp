@@ -4,6 +4,8 @@
 
 #include <bit>
 
+#include "common/log.h"
+
 namespace fargpu::client {
 namespace {
 
@@ -65,7 +67,8 @@ CUresult Call::health(const Route& route) {
 
 CUresult Call::current(Context*& context) const {
   context = top();
-  return context == nullptr ? CUDA_ERROR_INVALID_CONTEXT : health(*context);
+  if (context == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
+  return context->retired ? CUDA_ERROR_CONTEXT_IS_DESTROYED : health(*context);
 }
 
 CUresult Call::find(CUdevice ordinal, Device*& device) const {
@@ -77,7 +80,7 @@ CUresult Call::find(CUdevice ordinal, Device*& device) const {
 CUresult Call::find(CUcontext handle, Context*& context) const {
   context = handle == nullptr ? top() : client.find_context(protocol::id_of(handle));
   if (context == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
-  return context->active ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED;
+  return context->active && !context->retired ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED;
 }
 
 CUresult Call::find(CUstream handle, Stream*& stream) const {
@@ -86,7 +89,7 @@ CUresult Call::find(CUstream handle, Stream*& stream) const {
     const auto found = client.streams.find(id);
     if (found == client.streams.end()) return CUDA_ERROR_INVALID_HANDLE;
     stream = found->second.get();
-    return health(*stream->context);
+    return stream->context->retired ? CUDA_ERROR_CONTEXT_IS_DESTROYED : health(*stream->context);
   }
   Context* context = nullptr;
   FARGPU_TRY(current(context));
@@ -113,6 +116,13 @@ CUresult Call::send(const Route& route, uint32_t id, Mode mode, Bytes head, Byte
   // CUDA forbids calls from a host function, and one that waited could be waiting for itself.
   if (HostFunctions::on_this_thread()) return CUDA_ERROR_NOT_PERMITTED;
   if (server.session->lost()) return kLinkLost;
+  if (!server.serves(id)) [[unlikely]] {
+    if (server.missed_calls.insert(id).second) {
+      log("the server {} runs an older fargpu, which lacks what {} needs; update it", server.session->name(),
+          site_.name);
+    }
+    return CUDA_ERROR_NOT_SUPPORTED;
+  }
   const Caller caller{thread_->id, route.context != nullptr ? route.context->handle : 0,
                       own_executor || mode != Mode::kQueued || !server.captures.empty()};
   if (mode != Mode::kQueued) return await_reply(route, caller, id, mode, head, tail);

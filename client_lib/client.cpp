@@ -80,6 +80,7 @@ Context* Client::find_context(HandleId handle) const {
 
 Ticket Client::enter(Stream& stream) {
   stream.timeline.last = stream.context->timeline.last = ++ticket;
+  if (Context* primary = stream.context->primary) primary->timeline.last = ticket;
   if (stream.blocking()) stream.context->last_blocking = ticket;
   return ticket;
 }

@@ -77,6 +77,7 @@ class Client final : public Session::Observer {
   std::unordered_map<HandleId, std::shared_ptr<Library>> libraries;
   std::unordered_map<HandleId, std::shared_ptr<Kernel>> kernels;
   std::unordered_map<HandleId, Module> modules;
+  std::unordered_map<HandleId, Array> arrays;  // Mipmapped ones too.
   // By address, pitch, rows, width, height, depth, direction and context.
   std::map<std::array<uint64_t, 8>, Twin> twins;
   bool graphs_touch_host = false;

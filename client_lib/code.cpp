@@ -57,6 +57,7 @@ CUresult find_function(Call& call, CUfunction handle, Context* context, std::sha
 
   const auto found = client.kernels.find(id_of(handle));
   if (found == client.kernels.end()) return CUDA_ERROR_INVALID_HANDLE;
+  if (context != nullptr) context = &context->owner();
   for (const std::shared_ptr<Function>& known : found->second->functions) {
     if (known->context == context) return function = known, CUDA_SUCCESS;
   }

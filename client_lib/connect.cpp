@@ -5,6 +5,7 @@
 
 #include "client_lib/call.h"
 #include "client_lib/leasing.h"
+#include "client_lib/offered_calls.h"
 #include "client_lib/visible_devices.h"
 #include "common/fd.h"
 #include "common/log.h"
@@ -31,7 +32,6 @@ constexpr CUdevice_attribute kAbsent[] = {
     CU_DEVICE_ATTRIBUTE_MEMPOOL_SUPPORTED_HANDLE_TYPES,
     CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED,
     CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED,
-    CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED,
     CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
     CU_DEVICE_ATTRIBUTE_HOST_NUMA_MEMORY_POOLS_SUPPORTED,
     CU_DEVICE_ATTRIBUTE_HOST_MEMORY_POOLS_SUPPORTED,
@@ -96,6 +96,7 @@ Opened open_server(Call& call, const ServerAddress& address) {
   Opened opened{.address = address, .server = &server, .reply = admitted.reply};
   server.driver_version = call.outputs().get<int>();
   for (int left = call.outputs().get<int>(); left > 0; --left) opened.gpus.push_back(call.outputs().get<DeviceFacts>());
+  server.calls = offered_calls(call.outputs());
   opened.taken.resize(opened.gpus.size());
   return opened;
 }

@@ -38,6 +38,7 @@ void forget_objects(Client& client, Context& context) {
   std::erase_if(client.functions, mapped_owned);
   std::erase_if(client.events, value_owned);
   std::erase_if(client.modules, value_owned);
+  std::erase_if(client.arrays, value_owned);
   std::erase_if(context.server().captures, owned);
   for (const auto& [handle, kernel] : client.kernels) {
     std::erase_if(kernel->functions, owned);
@@ -71,6 +72,9 @@ CUresult close_context(Call& call, Context& context) {
   // Waiting first lets other threads go on meanwhile, which the closing itself does not.
   const bool capturing = !server.captures.empty();
   if (!capturing) synchronize(call, context);
+  for (const auto& [handle, green] : client.contexts) {
+    if (green->primary == &context && green->active) close_context(call, *green);
+  }
   for (const uint64_t base : client.memory.host_blocks_of(context)) {
     const Allocation* block = client.memory.find(base);
     if (block != nullptr && block->base == base && block->context == &context) release_host(call, base);

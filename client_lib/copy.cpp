@@ -265,6 +265,7 @@ CUresult copy(Call& call, const Copy& request, Stream& stream, bool synchronous)
   Side source;
   FARGPU_TRY(classify(call.client.memory, request.target, extent, request.target_on_device, target));
   FARGPU_TRY(classify(call.client.memory, request.source, extent, request.source_on_device, source));
+  if (request.needs_verdict) target.certain = source.certain = false;
   if (extent.bytes() >= kLargestCopy) return CUDA_ERROR_INVALID_VALUE;
 
   const StreamRef kept = stream.shared_from_this();

@@ -12,6 +12,7 @@ struct Copy {
   protocol::Extent extent;
   bool target_on_device = false;
   bool source_on_device = false;
+  bool needs_verdict = false;  // The driver may refuse it although both sides are in bounds.
 };
 
 // Keeps the waits that the driver documents for a synchronous or an asynchronous function, and adds none.

@@ -6,6 +6,8 @@
 
 #include <utility>
 
+#include "protocol/array_place.h"
+
 namespace fargpu::client {
 namespace {
 
@@ -55,6 +57,10 @@ bool MemoryMap::claim(Server& server, uint64_t base, uint64_t size) {
 }
 
 Server* MemoryMap::claimant(uint64_t address) const {
+  if (address >= protocol::kFirstArrayAddress) {
+    const auto array = first_after(allocations_, address, kAllocationEnd);
+    return array != allocations_.end() && array->first <= address ? array->second.device->server : nullptr;
+  }
   const auto claim = first_after(claims_, address, kClaimEnd);
   return claim != claims_.end() && claim->first <= address ? claim->second.server : nullptr;
 }

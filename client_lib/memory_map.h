@@ -52,6 +52,7 @@ struct Allocation {
     kGraph,   // Made in a capture: live again at each launch, so it is never forgotten and never trusted.
     kMapped,  // Virtual memory.
     kHost,
+    kArray,  // Not at a real address: see protocol/array_place.h.
   };
 
   uint64_t base = 0;

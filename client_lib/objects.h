@@ -9,6 +9,7 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "protocol/calls.h"
@@ -32,6 +33,10 @@ struct Server {
   bool capture_broken = false;
   // A host function has started, and the program may know of progress that the worker has not yet reported.
   bool events_stale = false;
+  std::unordered_set<uint32_t> calls;  // The ids that its worker knows. Empty until the session is open.
+  std::unordered_set<uint32_t> missed_calls;
+
+  bool serves(uint32_t id) const { return calls.empty() || calls.contains(id); }
 };
 
 struct Device {
@@ -65,8 +70,16 @@ struct Context {
   Ticket last_blocking = 0;  // The newest work in any stream that the legacy stream waits for.
   StreamRef legacy_stream;
   std::unordered_map<uint64_t, StreamRef> thread_streams;
+  // A green context is its primary context with fewer multiprocessors and streams of its own. What was made in it
+  // outlives it, so it stays active until the primary context ends, and `retired` says that the program has destroyed
+  // it.
+  Context* primary = nullptr;
+  bool retired = false;
+  int attached = 0;  // By cuCtxAttach.
 
   Server& server() const { return *device->server; }
+  // The context that its memory, code and events belong to.
+  Context& owner() { return primary != nullptr ? *primary : *this; }
 };
 
 struct Stream : std::enable_shared_from_this<Stream> {
@@ -106,7 +119,15 @@ struct Event {
 using Settings = std::map<int, int>;
 inline constexpr int kCacheConfigSetting = -1;
 
+struct Array {
+  Context* context = nullptr;
+  HandleId whole = 0;  // Itself, or the array that it is a level or a plane of.
+  CUDA_ARRAY3D_DESCRIPTOR shape{};
+  uint64_t address = 0;  // See protocol/array_place.h. A mipmapped array has none.
+};
+
 struct Kernel;
+struct PreparedLaunch;
 
 struct Module {
   Context* context = nullptr;
@@ -128,6 +149,7 @@ struct Function {
   size_t parameter_bytes = 0;
   std::string name;
   bool launched = false;
+  std::shared_ptr<PreparedLaunch> prepared;  // For cuLaunchGrid.
 };
 
 // A library and its kernels belong to no server. Each server gets its own copy when it first needs one.

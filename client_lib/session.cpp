@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <utility>
 
+#include "client_lib/driver_callbacks.h"
 #include "common/log.h"
 #include "common/thread.h"
 
@@ -184,6 +185,9 @@ void Session::apply(Frame notice) {
       const auto output = payload.get<Output>();
       return print(output, payload.rest());
     }
+    case DriverLogged::kId:
+    case DeviceNotified::kId:
+      return run_driver_callbacks(notice);
     case UploadCredit::kId:
       return uploads().on_credit(payload.get<UploadCredit>());
     case UploadReached::kId:

@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "common/log.h"
+#include "emulator/error_log.h"
 #include "emulator/object.h"
 #include "emulator/spin.h"
 
@@ -69,6 +70,7 @@ CUresult run_call(CUresult (*body)(const void*), const void* closure) noexcept {
     const std::lock_guard lock(driver_lock);
     return body(closure);
   } catch (const Refusal& refusal) {
+    log_refusal(refusal.result);
     return refusal.result;
   } catch (const std::bad_alloc&) {
     return CUDA_ERROR_OUT_OF_MEMORY;

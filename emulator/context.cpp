@@ -6,6 +6,7 @@
 #include "emulator/address_space.h"
 #include "emulator/capture.h"
 #include "emulator/device.h"
+#include "emulator/green_context.h"
 #include "emulator/stream.h"
 
 namespace fargpu::emulator {
@@ -82,7 +83,9 @@ std::shared_ptr<Context> peer_context(CUcontext handle) {
 std::shared_ptr<Context> active_context(CUcontext handle) {
   const auto& stack = this_thread().contexts;
   const bool current = handle == nullptr && !stack.empty();
-  auto context = try_find<Context>(current ? stack.back() : handle);
+  if (current) handle = stack.back();
+  const auto green = try_find<GreenContext>(handle);
+  auto context = try_find<Context>(green ? green->primary : handle);
   require(context != nullptr, current ? CUDA_ERROR_CONTEXT_IS_DESTROYED : CUDA_ERROR_INVALID_CONTEXT);
   require(context->serial != 0, CUDA_ERROR_CONTEXT_IS_DESTROYED);
   return context;
@@ -172,7 +175,8 @@ CUresult cuCtxDestroy(CUcontext handle) {
 CUresult cuCtxPushCurrent(CUcontext handle) {
   return api([&] {
     require(handle != nullptr);
-    this_thread().contexts.push_back(handle_of(*find<Context>(handle)));
+    if (!try_find<GreenContext>(handle)) find<Context>(handle);
+    this_thread().contexts.push_back(handle);
   });
 }
 
@@ -187,7 +191,7 @@ CUresult cuCtxPopCurrent(CUcontext* handle) {
 
 CUresult cuCtxSetCurrent(CUcontext handle) {
   return api([&] {
-    if (handle != nullptr) find<Context>(handle);
+    if (handle != nullptr && !try_find<GreenContext>(handle)) find<Context>(handle);
     auto& stack = this_thread().contexts;
     if (!stack.empty()) stack.pop_back();
     if (handle != nullptr) stack.push_back(handle);

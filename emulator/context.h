@@ -11,6 +11,7 @@
 namespace fargpu::emulator {
 
 struct Mark;
+class Queue;
 
 // A reset puts a new Context behind the primary context's handle, so nothing that holds the old one sees it revive.
 struct Context final : Object {
@@ -30,6 +31,7 @@ struct Context final : Object {
   const std::shared_ptr<Health> health = std::make_shared<Health>();
 
   std::shared_ptr<Stream> legacy;
+  std::shared_ptr<Queue> gate;                   // Holds the last cuCtxWaitEvent, which new streams follow too.
   std::vector<std::shared_ptr<Stream>> streams;  // All, with destroyed ones that still have work.
   std::vector<uint64_t> peers;                   // Serials of the contexts whose memory this one's kernels may use.
   std::atomic<uint64_t> peer_devices = 0;

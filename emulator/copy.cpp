@@ -2,6 +2,7 @@
 #include <type_traits>
 
 #include "emulator/address_space.h"
+#include "emulator/array.h"
 #include "emulator/device.h"
 #include "emulator/graph.h"
 #include "emulator/stream.h"
@@ -17,6 +18,7 @@ struct End {
   const void* host;
   CUdeviceptr device;
   size_t x, y, z, pitch, height;
+  CUarray array;
 };
 
 // The same after its checks.
@@ -34,8 +36,18 @@ size_t multiply_add(size_t a, size_t b, size_t c) {
   return a;
 }
 
+End in_array(const End& end, const CUDA_MEMCPY3D& copy) {
+  const auto array = find<Array>(end.array);
+  const auto& [address, pitch, size] = array->texels;
+  const size_t element = pitch / size[0];
+  require(end.x % element == 0 && copy.WidthInBytes % element == 0);
+  require(multiply_add(1, end.x, copy.WidthInBytes) <= pitch && multiply_add(1, end.y, copy.Height) <= size[1] &&
+          multiply_add(1, end.z, copy.Depth) <= size[2]);
+  return {CU_MEMORYTYPE_DEVICE, nullptr, address, end.x, end.y, end.z, pitch, size[1]};
+}
+
 Region locate(const End& end, const CUDA_MEMCPY3D& copy, bool writing) {
-  if (end.type == CU_MEMORYTYPE_ARRAY) refuse_feature("arrays");
+  if (end.type == CU_MEMORYTYPE_ARRAY) return locate(in_array(end, copy), copy, writing);
   require(end.type == CU_MEMORYTYPE_HOST || end.type == CU_MEMORYTYPE_DEVICE || end.type == CU_MEMORYTYPE_UNIFIED);
   const uint64_t base = end.type == CU_MEMORYTYPE_HOST ? address_of(end.host) : end.device;
   require(base != 0);
@@ -60,10 +72,12 @@ class Copy final : public Operation {
  public:
   explicit Copy(const CUDA_MEMCPY3D& p)
       : shape_(p),
-        from_(locate({p.srcMemoryType, p.srcHost, p.srcDevice, p.srcXInBytes, p.srcY, p.srcZ, p.srcPitch, p.srcHeight},
+        from_(locate({p.srcMemoryType, p.srcHost, p.srcDevice, p.srcXInBytes, p.srcY, p.srcZ, p.srcPitch, p.srcHeight,
+                      p.srcArray},
                      p, false)),
-        to_(locate({p.dstMemoryType, p.dstHost, p.dstDevice, p.dstXInBytes, p.dstY, p.dstZ, p.dstPitch, p.dstHeight}, p,
-                   true)) {}
+        to_(locate({p.dstMemoryType, p.dstHost, p.dstDevice, p.dstXInBytes, p.dstY, p.dstZ, p.dstPitch, p.dstHeight,
+                    p.dstArray},
+                   p, true)) {}
 
   CUgraphNodeType type() const override { return CU_GRAPH_NODE_TYPE_MEMCPY; }
   bool instant() const override { return idle_mode(); }
@@ -136,12 +150,14 @@ CUDA_MEMCPY3D widen(const Shape& p) {
                      .srcMemoryType = p.srcMemoryType,
                      .srcHost = p.srcHost,
                      .srcDevice = p.srcDevice,
+                     .srcArray = p.srcArray,
                      .srcPitch = p.srcPitch,
                      .dstXInBytes = p.dstXInBytes,
                      .dstY = p.dstY,
                      .dstMemoryType = p.dstMemoryType,
                      .dstHost = p.dstHost,
                      .dstDevice = p.dstDevice,
+                     .dstArray = p.dstArray,
                      .dstPitch = p.dstPitch,
                      .WidthInBytes = p.WidthInBytes,
                      .Height = p.Height,

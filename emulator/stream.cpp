@@ -88,6 +88,7 @@ std::shared_ptr<Stream> create_stream(const std::shared_ptr<Context>& context, u
   stream->flags = flags;
   stream->priority = clamp_priority(priority);
   stream->queue = std::make_shared<Queue>(context->health);
+  if (context->gate && !context->gate->idle()) stream->queue->push({nullptr, {context->gate->tail()}}, false);
   return context->streams.emplace_back(std::move(stream));
 }
 

@@ -6,7 +6,7 @@ set(DRIVER_GENERATED ${DRIVER_GENERATED} PARENT_SCOPE)
 set(generated driver_calls.h driver_exports.cpp driver_functions.h driver_handlers.cpp driver_remote.cpp
               driver_statuses.cpp)
 list(TRANSFORM generated PREPEND ${DRIVER_GENERATED}/)
-file(GLOB generator CONFIGURE_DEPENDS generator/*.py tables/driver/*.table)
+file(GLOB generator CONFIGURE_DEPENDS generator/*.py tables/driver/*.table tables/unserved.table)
 add_custom_command(
   OUTPUT ${generated}
   COMMAND Python3::Interpreter -B generator/driver.py ${CUDA_ROOT} tables/driver ${DRIVER_GENERATED}

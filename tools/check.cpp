@@ -66,8 +66,10 @@ std::string report(const std::string& name, const Survey& survey) {
   size_t unsupported = 0;
   for (const auto& [library, use] : survey.uses) {
     lines += text("  {}: {}", library, counted(use.supported.size() + use.unsupported.size(), "function"));
-    if (!use.unsupported.empty())
-      lines += text(", {} unsupported:{}", use.unsupported.size(), wrapped(use.unsupported));
+    if (!use.unsupported.empty()) lines += text(", {} unsupported:", use.unsupported.size());
+    for (const auto& [reason, names] : use.by_reason) {
+      lines += wrapped(names) + (reason.empty() ? "" : text("\n      ({})", reason));
+    }
     lines += '\n';
     unsupported += use.unsupported.size();
   }

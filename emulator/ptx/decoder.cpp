@@ -34,9 +34,8 @@ bool is_unimplemented_opcode(std::string_view opcode) {
                                        "istypep",    "ldmatrix",      "mbarrier",
                                        "mma",        "movmatrix",     "multimem",
                                        "setmaxnreg", "stackrestore",  "stacksave",
-                                       "stmatrix",   "suld",          "suq",
-                                       "sured",      "sust",          "tcgen05",
-                                       "tensormap",  "tex",           "tld4",
+                                       "stmatrix",   "suq",           "sured",
+                                       "tcgen05",    "tensormap",     "tld4",
                                        "txq",        "vabsdiff",      "vabsdiff2",
                                        "vabsdiff4",  "vadd",          "vadd2",
                                        "vadd4",      "vavrg2",        "vavrg4",
@@ -71,7 +70,8 @@ void Decoder::decode(const Statement& statement) {
   try {
     if (is_unimplemented_opcode(statement.opcode)) unimplemented();
     if (!(decode_cluster(*this) || decode_memory(*this) || decode_control(*this) || decode_compare(*this) ||
-          decode_convert(*this) || decode_collective(*this) || decode_floating(*this) || decode_integer(*this))) {
+          decode_convert(*this) || decode_collective(*this) || decode_floating(*this) || decode_integer(*this) ||
+          decode_texture(*this))) {
       syntax_error(statement.line, text("{} is not an instruction", quoted(spelling())));
     }
     if (!modifiers_.empty()) unimplemented();

@@ -122,6 +122,7 @@ bool decode_convert(Decoder& d);
 bool decode_floating(Decoder& d);
 bool decode_integer(Decoder& d);
 bool decode_memory(Decoder& d);
+bool decode_texture(Decoder& d);
 
 // Empty if the name is no special register.
 std::optional<Slot> read_special_register(Decoder& d, const Operand& operand);

@@ -319,7 +319,10 @@ class Parser {
 
   Operand group(Body& body, Operand::Kind kind, std::string_view closer) {
     Operand whole{.kind = kind};
-    for (bool more = !lexer_.at(closer); more; more = lexer_.accept(",")) whole.items.push_back(scalar(body));
+    for (bool more = !lexer_.at(closer); more; more = lexer_.accept(",")) {
+      const bool coordinates = kind == Operand::kAddress && lexer_.accept("{");
+      whole.items.push_back(coordinates ? group(body, Operand::kVector, "}") : scalar(body));
+    }
     lexer_.expect(closer);
     return whole;
   }

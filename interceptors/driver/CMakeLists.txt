@@ -6,3 +6,4 @@ add_library(fargpu_driver OBJECT
 target_link_libraries(fargpu_driver PUBLIC fargpu_client)
 target_sources(fargpu_driver PRIVATE graph_extras.cpp launch_queries.cpp stream_values.cpp)
 target_sources(fargpu_driver PRIVATE linker.cpp)
+target_sources(fargpu_driver PRIVATE arrays.cpp green_contexts.cpp notifications.cpp prepared_launches.cpp)

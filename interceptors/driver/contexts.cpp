@@ -16,7 +16,8 @@ CUcontext handle_for(const Context* context) { return handle_of<CUcontext>(conte
 // An inactive primary context may be made current. It works once it is retained.
 CUresult find_for_stack(Call& call, CUcontext handle, Context*& context) {
   context = call.client.find_context(id_of(handle));
-  const bool usable = context != nullptr && (context->active || context == context->device->primary);
+  const bool usable =
+      context != nullptr && !context->retired && (context->active || context == context->device->primary);
   return usable ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
 }
 
@@ -84,11 +85,33 @@ CUresult cuCtxCreate(Call& call, CUcontext* pctx, CUctxCreateParams* ctxCreatePa
   return give(pctx, handle_for(context));
 }
 
+CUresult cuCtxCreate(Call& call, CUcontext* pctx, CUexecAffinityParam* paramsArray, int numParams, unsigned flags,
+                     CUdevice dev) {
+  CUctxCreateParams parameters{paramsArray, numParams, nullptr};
+  return cuCtxCreate(call, pctx, &parameters, flags, dev);
+}
+
+CUresult cuCtxAttach(Call& call, CUcontext* pctx, unsigned flags) {
+  Context* context = nullptr;
+  FARGPU_TRY(call.current(context));
+  if (pctx == nullptr || flags != 0) return CUDA_ERROR_INVALID_VALUE;
+  ++context->attached;
+  return give(pctx, handle_for(context));
+}
+
+CUresult cuCtxDetach(Call& call, CUcontext ctx) {
+  if (ctx == nullptr || ctx != handle_for(call.top())) return CUDA_ERROR_INVALID_CONTEXT;
+  if (call.top()->attached == 0) return cuCtxDestroy(call, ctx);
+  --call.top()->attached;
+  return CUDA_SUCCESS;
+}
+
 CUresult cuCtxDestroy(Call& call, CUcontext ctx) {
   if (ctx == nullptr) return CUDA_ERROR_INVALID_VALUE;
   const auto lifecycle = call.lock_lifecycle();
   Context* context = call.client.find_context(id_of(ctx));
-  if (context == nullptr || !context->active || context == context->device->primary) return CUDA_ERROR_INVALID_CONTEXT;
+  if (context == nullptr || !context->active || &context->owner() == context->device->primary)
+    return CUDA_ERROR_INVALID_CONTEXT;
   if (call.top() == context) call.thread().contexts.pop_back();
   return close_context(call, *context);
 }

@@ -1,7 +1,10 @@
 // Every form of copy, brought to the one that client_lib/copy.h takes.
-#include "client_lib/copy.h"
+#include "interceptors/driver/copies.h"
+
 #include "client_lib/waits.h"
+#include "common/array_format.h"
 #include "driver_calls.h"
+#include "interceptors/driver/arrays.h"
 #include "interceptors/driver/entry.h"
 
 namespace fargpu::client::intercept {
@@ -29,13 +32,38 @@ struct Operand {
   const void* host;
   CUdeviceptr device;
   size_t x, y, z, pitch, rows;
+  CUarray array = nullptr;
 };
 
-CUresult resolve(const Operand& operand, const Extent& extent, Place& place, bool& on_device) {
-  if (operand.type == CU_MEMORYTYPE_ARRAY) {
-    static std::atomic_flag named;
-    return refuse("a copy to or from a CUDA array", named);
+bool within(uint64_t start, uint64_t length, uint64_t limit) { return start <= limit && length <= limit - start; }
+
+CUresult resolve_array(Call& call, const Operand& operand, const Extent& extent, Place& place) {
+  const Array* array = find_array(call, operand.array);
+  if (array == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  place = place_of(*array);
+  const ArrayElement element = element_of(array->shape);
+  const bool whole_elements = !element.plain || (operand.x % element.bytes == 0 && extent.width % element.bytes == 0);
+  if (!whole_elements || !within(operand.x, extent.width, place.pitch) ||
+      !within(operand.y, extent.height, place.rows) ||
+      !within(operand.z, extent.depth, std::max<size_t>(array->shape.Depth, 1))) {
+    return CUDA_ERROR_INVALID_VALUE;
   }
+  place.address = place.row_address(operand.y, operand.z) + operand.x;
+  return CUDA_SUCCESS;
+}
+
+const Array* array_of(Call& call, const Operand& operand) {
+  return operand.type == CU_MEMORYTYPE_ARRAY ? find_array(call, operand.array) : nullptr;
+}
+
+// Whether the driver takes every copy of whole elements that stays inside the array.
+bool is_ordinary(Call& call, const Array& array) {
+  return element_of(array.shape).plain && call.top() != nullptr && array.context == &call.top()->owner() &&
+         (array.shape.Flags & (CUDA_ARRAY3D_SPARSE | CUDA_ARRAY3D_DEFERRED_MAPPING)) == 0;
+}
+
+CUresult resolve(Call& call, const Operand& operand, const Extent& extent, Place& place, bool& on_device) {
+  if (operand.type == CU_MEMORYTYPE_ARRAY) return on_device = true, resolve_array(call, operand, extent, place);
   on_device = operand.type == CU_MEMORYTYPE_DEVICE;
   if (operand.type != CU_MEMORYTYPE_HOST && operand.type != CU_MEMORYTYPE_UNIFIED && !on_device) {
     return CUDA_ERROR_INVALID_VALUE;
@@ -51,27 +79,48 @@ CUresult resolve(const Operand& operand, const Extent& extent, Place& place, boo
   return CUDA_SUCCESS;
 }
 
+// The request has its extent.
+CUresult resolve(Call& call, const Operand& target, const Operand& source, Copy& request) {
+  if (request.extent.width == 0 || request.extent.height == 0 || request.extent.depth == 0) return CUDA_SUCCESS;
+  FARGPU_TRY(resolve(call, source, request.extent, request.source, request.source_on_device));
+  FARGPU_TRY(resolve(call, target, request.extent, request.target, request.target_on_device));
+  const Array* from = array_of(call, source);
+  const Array* to = array_of(call, target);
+  request.needs_verdict =
+      (from != nullptr && !is_ordinary(call, *from)) || (to != nullptr && !is_ordinary(call, *to)) ||
+      (from != nullptr && to != nullptr && element_of(from->shape).bytes != element_of(to->shape).bytes);
+  return CUDA_SUCCESS;
+}
+
+Operand in_array(CUarray array, size_t x) { return {.type = CU_MEMORYTYPE_ARRAY, .x = x, .array = array}; }
+Operand in_host(const void* pointer) { return {.type = CU_MEMORYTYPE_HOST, .host = pointer}; }
+Operand in_device(CUdeviceptr address) { return {.type = CU_MEMORYTYPE_DEVICE, .device = address}; }
+
+CUresult run_row(Call& call, const Operand& target, const Operand& source, size_t size, InStream stream) {
+  Copy request{.extent = {size}};
+  FARGPU_TRY(resolve(call, target, source, request));
+  return run(call, request, stream);
+}
+
 template <class Parameters>
-CUresult box(const Parameters* given, Copy& request) {
+CUresult box(Call& call, const Parameters* given, Copy& request) {
   if (given == nullptr) return CUDA_ERROR_INVALID_VALUE;
   const Parameters& p = *given;
-  Operand source{p.srcMemoryType, p.srcHost, p.srcDevice, p.srcXInBytes, p.srcY, 0, p.srcPitch, 0};
-  Operand target{p.dstMemoryType, p.dstHost, p.dstDevice, p.dstXInBytes, p.dstY, 0, p.dstPitch, 0};
+  Operand source{p.srcMemoryType, p.srcHost, p.srcDevice, p.srcXInBytes, p.srcY, 0, p.srcPitch, 0, p.srcArray};
+  Operand target{p.dstMemoryType, p.dstHost, p.dstDevice, p.dstXInBytes, p.dstY, 0, p.dstPitch, 0, p.dstArray};
   request.extent = {p.WidthInBytes, p.Height};
   if constexpr (requires { p.Depth; }) {
     source.z = p.srcZ, source.rows = p.srcHeight;
     target.z = p.dstZ, target.rows = p.dstHeight;
     request.extent.depth = p.Depth;
   }
-  if (request.extent.width == 0 || request.extent.height == 0 || request.extent.depth == 0) return CUDA_SUCCESS;
-  FARGPU_TRY(resolve(source, request.extent, request.source, request.source_on_device));
-  return resolve(target, request.extent, request.target, request.target_on_device);
+  return resolve(call, target, source, request);
 }
 
 template <class Parameters>
 CUresult run_box(Call& call, const Parameters* parameters, InStream stream) {
   Copy request;
-  FARGPU_TRY(box(parameters, request));
+  FARGPU_TRY(box(call, parameters, request));
   return run(call, request, stream);
 }
 
@@ -93,7 +142,7 @@ CUresult run_between(Call& call, const Copy& request, CUcontext target, CUcontex
 
 CUresult run_box_between(Call& call, const CUDA_MEMCPY3D_PEER* parameters, InStream stream) {
   Copy request;
-  FARGPU_TRY(box(parameters, request));
+  FARGPU_TRY(box(call, parameters, request));
   return run_between(call, request, parameters->dstContext, parameters->srcContext, stream);
 }
 
@@ -117,13 +166,46 @@ CUresult run_in_batch(Call& call, const Copy& request, Stream& stream, CUmemcpyS
   return copy(call, request, stream, synchronous);
 }
 
-Operand operand_of(const CUmemcpy3DOperand& operand) {
-  if (operand.type != CU_MEMCPY_OPERAND_TYPE_POINTER) return {CU_MEMORYTYPE_ARRAY};
+// A batch counts in the elements of its array, if it has one.
+Operand operand_of(const CUmemcpy3DOperand& operand, const ArrayElement& element) {
+  const auto bytes = [&](size_t texels) { return element.count(texels) * element.bytes; };
+  if (operand.type == CU_MEMCPY_OPERAND_TYPE_ARRAY) {
+    const auto& [array, at] = operand.op.array;
+    return {CU_MEMORYTYPE_ARRAY, nullptr, 0, bytes(at.x), element.count(at.y), at.z, 0, 0, array};
+  }
+  if (operand.type != CU_MEMCPY_OPERAND_TYPE_POINTER) return {};
   const auto& pointer = operand.op.ptr;
-  return {CU_MEMORYTYPE_UNIFIED, nullptr, pointer.ptr, 0, 0, 0, pointer.rowLength, pointer.layerHeight};
+  return {CU_MEMORYTYPE_UNIFIED,
+          nullptr,
+          pointer.ptr,
+          0,
+          0,
+          0,
+          bytes(pointer.rowLength),
+          element.count(pointer.layerHeight)};
+}
+
+CUresult run_in_batch(Call& call, const CUDA_MEMCPY3D_BATCH_OP& operation, Stream& stream) {
+  ArrayElement element{1};
+  for (const CUmemcpy3DOperand* operand : {&operation.src, &operation.dst}) {
+    if (const Array* array = array_of(call, operand_of(*operand, element))) element = element_of(array->shape);
+  }
+  const auto [width, height, depth] = operation.extent;
+  if (width == 0 || height == 0 || depth == 0) return CUDA_ERROR_INVALID_VALUE;
+  Copy request{.extent = {element.count(width) * element.bytes, element.count(height), depth}};
+  FARGPU_TRY(resolve(call, operand_of(operation.dst, element), operand_of(operation.src, element), request));
+  return run_in_batch(call, request, stream, operation.srcAccessOrder);
+}
+
+// CUDA 12's batches say which copy failed, or SIZE_MAX.
+CUresult note_failure(CUresult status, size_t index, size_t* failed) {
+  if (status != CUDA_SUCCESS) give(failed, index);
+  return status;
 }
 
 }  // namespace
+
+CUresult box_of(Call& call, const CUDA_MEMCPY3D* parameters, Copy& request) { return box(call, parameters, request); }
 
 CUresult cuMemcpy(Call& call, CUdeviceptr dst, CUdeviceptr src, size_t ByteCount) {
   return run(call, linear(dst, false, src, false, ByteCount), std::nullopt);
@@ -168,6 +250,37 @@ CUresult cuMemcpyPeerAsync(Call& call, CUdeviceptr dstDevice, CUcontext dstConte
   return run_between(call, linear(dstDevice, true, srcDevice, true, ByteCount), dstContext, srcContext, hStream);
 }
 
+CUresult cuMemcpyHtoA(Call& call, CUarray dstArray, size_t dstOffset, const void* srcHost, size_t ByteCount) {
+  return run_row(call, in_array(dstArray, dstOffset), in_host(srcHost), ByteCount, std::nullopt);
+}
+
+CUresult cuMemcpyHtoAAsync(Call& call, CUarray dstArray, size_t dstOffset, const void* srcHost, size_t ByteCount,
+                           CUstream hStream) {
+  return run_row(call, in_array(dstArray, dstOffset), in_host(srcHost), ByteCount, hStream);
+}
+
+CUresult cuMemcpyAtoH(Call& call, void* dstHost, CUarray srcArray, size_t srcOffset, size_t ByteCount) {
+  return run_row(call, in_host(dstHost), in_array(srcArray, srcOffset), ByteCount, std::nullopt);
+}
+
+CUresult cuMemcpyAtoHAsync(Call& call, void* dstHost, CUarray srcArray, size_t srcOffset, size_t ByteCount,
+                           CUstream hStream) {
+  return run_row(call, in_host(dstHost), in_array(srcArray, srcOffset), ByteCount, hStream);
+}
+
+CUresult cuMemcpyDtoA(Call& call, CUarray dstArray, size_t dstOffset, CUdeviceptr srcDevice, size_t ByteCount) {
+  return run_row(call, in_array(dstArray, dstOffset), in_device(srcDevice), ByteCount, std::nullopt);
+}
+
+CUresult cuMemcpyAtoD(Call& call, CUdeviceptr dstDevice, CUarray srcArray, size_t srcOffset, size_t ByteCount) {
+  return run_row(call, in_device(dstDevice), in_array(srcArray, srcOffset), ByteCount, std::nullopt);
+}
+
+CUresult cuMemcpyAtoA(Call& call, CUarray dstArray, size_t dstOffset, CUarray srcArray, size_t srcOffset,
+                      size_t ByteCount) {
+  return run_row(call, in_array(dstArray, dstOffset), in_array(srcArray, srcOffset), ByteCount, std::nullopt);
+}
+
 CUresult cuMemcpy2D(Call& call, const CUDA_MEMCPY2D* pCopy) { return run_box(call, pCopy, std::nullopt); }
 
 CUresult cuMemcpy2DUnaligned(Call& call, const CUDA_MEMCPY2D* pCopy) { return run_box(call, pCopy, std::nullopt); }
@@ -191,8 +304,10 @@ CUresult cuMemcpy3DPeerAsync(Call& call, const CUDA_MEMCPY3D_PEER* pCopy, CUstre
 }
 
 CUresult cuMemcpyBatchAsync(Call& call, CUdeviceptr* dsts, CUdeviceptr* srcs, size_t* sizes, size_t count,
-                            CUmemcpyAttributes* attrs, size_t* attrsIdxs, size_t numAttrs, CUstream hStream) {
+                            CUmemcpyAttributes* attrs, size_t* attrsIdxs, size_t numAttrs, size_t* failIdx,
+                            CUstream hStream) {
   StreamRef stream;
+  give(failIdx, SIZE_MAX);
   FARGPU_TRY(find_batch_stream(call, hStream, stream));
   if (dsts == nullptr || srcs == nullptr || sizes == nullptr || attrs == nullptr || attrsIdxs == nullptr ||
       numAttrs == 0 || numAttrs > count || attrsIdxs[0] != 0) {
@@ -200,24 +315,30 @@ CUresult cuMemcpyBatchAsync(Call& call, CUdeviceptr* dsts, CUdeviceptr* srcs, si
   }
   for (size_t i = 0, group = 0; i < count; ++i) {
     if (group + 1 < numAttrs && attrsIdxs[group + 1] <= i) ++group;
-    FARGPU_TRY(
-        run_in_batch(call, linear(dsts[i], false, srcs[i], false, sizes[i]), *stream, attrs[group].srcAccessOrder));
+    const Copy request = linear(dsts[i], false, srcs[i], false, sizes[i]);
+    FARGPU_TRY(note_failure(run_in_batch(call, request, *stream, attrs[group].srcAccessOrder), i, failIdx));
   }
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyBatchAsync(Call& call, CUdeviceptr* dsts, CUdeviceptr* srcs, size_t* sizes, size_t count,
+                            CUmemcpyAttributes* attrs, size_t* attrsIdxs, size_t numAttrs, CUstream hStream) {
+  return cuMemcpyBatchAsync(call, dsts, srcs, sizes, count, attrs, attrsIdxs, numAttrs, nullptr, hStream);
+}
+
+CUresult cuMemcpy3DBatchAsync(Call& call, size_t numOps, CUDA_MEMCPY3D_BATCH_OP* opList, size_t* failIdx,
+                              unsigned long long flags, CUstream hStream) {
+  StreamRef stream;
+  give(failIdx, SIZE_MAX);
+  FARGPU_TRY(find_batch_stream(call, hStream, stream));
+  if (opList == nullptr || numOps == 0 || flags != 0) return CUDA_ERROR_INVALID_VALUE;
+  for (size_t i = 0; i < numOps; ++i) FARGPU_TRY(note_failure(run_in_batch(call, opList[i], *stream), i, failIdx));
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemcpy3DBatchAsync(Call& call, size_t numOps, CUDA_MEMCPY3D_BATCH_OP* opList, unsigned long long flags,
                               CUstream hStream) {
-  StreamRef stream;
-  FARGPU_TRY(find_batch_stream(call, hStream, stream));
-  if (opList == nullptr || numOps == 0 || flags != 0) return CUDA_ERROR_INVALID_VALUE;
-  for (const CUDA_MEMCPY3D_BATCH_OP& operation : std::span(opList, numOps)) {
-    Copy request{.extent = {operation.extent.width, operation.extent.height, operation.extent.depth}};
-    FARGPU_TRY(resolve(operand_of(operation.src), request.extent, request.source, request.source_on_device));
-    FARGPU_TRY(resolve(operand_of(operation.dst), request.extent, request.target, request.target_on_device));
-    FARGPU_TRY(run_in_batch(call, request, *stream, operation.srcAccessOrder));
-  }
-  return CUDA_SUCCESS;
+  return cuMemcpy3DBatchAsync(call, numOps, opList, nullptr, flags, hStream);
 }
 
 }  // namespace fargpu::client::intercept

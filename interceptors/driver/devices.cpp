@@ -29,6 +29,16 @@ std::optional<std::array<unsigned long, 4>> parse_bus_id(const char* id) {
   }
 }
 
+// A network carries no atomic operation of a GPU's.
+CUresult give_no_atomics(unsigned* capabilities, const CUatomicOperation* operations, unsigned count) {
+  if (capabilities == nullptr || operations == nullptr || count == 0) return CUDA_ERROR_INVALID_VALUE;
+  for (unsigned i = 0; i < count; ++i) {
+    if (static_cast<unsigned>(operations[i]) >= CU_ATOMIC_OPERATION_MAX) return CUDA_ERROR_INVALID_VALUE;
+    capabilities[i] = 0;
+  }
+  return CUDA_SUCCESS;
+}
+
 }  // namespace
 
 CUresult cuDeviceGetCount(Call& call, int* count) { return give(count, call.client.devices.size()); }
@@ -68,6 +78,41 @@ CUresult cuDeviceGetAttribute(Call& call, int* pi, CUdevice_attribute attrib, CU
 CUresult cuDeviceComputeCapability(Call& call, int* major, int* minor, CUdevice dev) {
   FARGPU_TRY(cuDeviceGetAttribute(call, major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, dev));
   return cuDeviceGetAttribute(call, minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, dev);
+}
+
+CUresult cuDeviceGetProperties(Call& call, CUdevprop* prop, CUdevice dev) {
+  Device* device = nullptr;
+  FARGPU_TRY(call.find(dev, device));
+  const auto& of = device->facts.attributes;
+  return give(prop, CUdevprop{of[CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK],
+                              {of[CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X], of[CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y],
+                               of[CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z]},
+                              {of[CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X], of[CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y],
+                               of[CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z]},
+                              of[CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK],
+                              of[CU_DEVICE_ATTRIBUTE_TOTAL_CONSTANT_MEMORY],
+                              of[CU_DEVICE_ATTRIBUTE_WARP_SIZE],
+                              of[CU_DEVICE_ATTRIBUTE_MAX_PITCH],
+                              of[CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK],
+                              of[CU_DEVICE_ATTRIBUTE_CLOCK_RATE],
+                              of[CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT]});
+}
+
+CUresult cuDeviceGetHostAtomicCapabilities(Call& call, unsigned* capabilities, const CUatomicOperation* operations,
+                                           unsigned count, CUdevice dev) {
+  Device* device = nullptr;
+  FARGPU_TRY(call.find(dev, device));
+  return give_no_atomics(capabilities, operations, count);
+}
+
+CUresult cuDeviceGetP2PAtomicCapabilities(Call& call, unsigned* capabilities, const CUatomicOperation* operations,
+                                          unsigned count, CUdevice srcDevice, CUdevice dstDevice) {
+  Device* source = nullptr;
+  Device* target = nullptr;
+  FARGPU_TRY(call.find(srcDevice, source));
+  FARGPU_TRY(call.find(dstDevice, target));
+  if (source->server != target->server) return give_no_atomics(capabilities, operations, count);
+  return remote::cuDeviceGetP2PAtomicCapabilities(call, capabilities, operations, count, srcDevice, dstDevice);
 }
 
 CUresult cuDeviceGetPCIBusId(Call& call, char* pciBusId, int len, CUdevice dev) {

@@ -10,6 +10,7 @@
 
 #include "common/log.h"
 #include "driver_calls.h"
+#include "interceptors/loader/library_names.h"
 
 namespace fargpu::client {
 namespace {
@@ -18,12 +19,6 @@ std::string file_of(const void* code) {
   Dl_info info{};
   const bool named = ::dladdr(code, &info) != 0 && info.dli_fname != nullptr && *info.dli_fname != '\0';
   return named ? info.dli_fname : program_invocation_name;
-}
-
-// NVIDIA's compilers look for a driver, and work as well without one.
-bool is_compiler(std::string_view file) {
-  file.remove_prefix(file.rfind('/') + 1);
-  return file.starts_with("libnvrtc") || file.starts_with("libnvJitLink") || file.starts_with("libnvvm");
 }
 
 // What a program can use is the older of the shim's API and each server's driver. Asking connects to nothing.
@@ -53,8 +48,8 @@ CUresult result_of_exception() noexcept {
   }
 }
 
-CUresult refuse(const char* what, std::atomic_flag& named) noexcept {
-  if (!named.test_and_set()) log("{} is not supported on a remote GPU", what);
+CUresult refuse(const char* what, std::atomic_flag& named, const char* reason) noexcept {
+  if (!named.test_and_set()) log("{} is not supported on a remote GPU{}{}", what, *reason != '\0' ? ": " : "", reason);
   return CUDA_ERROR_NOT_SUPPORTED;
 }
 
@@ -71,7 +66,7 @@ CUresult cuGetErrorString(Call& /*call*/, CUresult error, const char** pStr) {
 CUresult cuInit(Call& call, unsigned Flags) {
   if (Flags != 0) return CUDA_ERROR_INVALID_VALUE;
   if (call.client.phase() == Client::Phase::kConnected) return CUDA_SUCCESS;
-  return call.client.initialise(is_compiler(file_of(call.site().caller)));
+  return call.client.initialise(loader::is_compiler(file_of(call.site().caller).c_str()));
 }
 
 CUresult cuDriverGetVersion(Call& call, int* driverVersion) { return give(driverVersion, usable_version(call.client)); }
@@ -110,7 +105,7 @@ CUresult cuGetExportTable(Call& call, const void** ppExportTable, const CUuuid* 
   give(ppExportTable, nullptr);
   const std::string file = file_of(call.site().caller);
   const std::lock_guard lock(mutex);
-  if (!is_compiler(file) && named.insert(file).second) {
+  if (!loader::is_compiler(file.c_str()) && named.insert(file).second) {
     log("{} holds NVIDIA's own CUDA runtime (static and stripped, or loaded without fargpu run), which needs a local "
         "driver; link it with -cudart shared or leave it unstripped, and start it with fargpu run",
         file);

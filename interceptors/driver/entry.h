@@ -22,7 +22,7 @@ std::span<const char* const> function_names();
 // The result for the exception that is being handled.
 CUresult result_of_exception() noexcept;
 // For a function that is not served: names it once.
-CUresult refuse(const char* what, std::atomic_flag& named) noexcept;
+CUresult refuse(const char* what, std::atomic_flag& named, const char* reason = "") noexcept;
 
 template <class Body>
 CUresult enter_anytime(const Site& site, const Body& body) noexcept {

@@ -49,7 +49,7 @@ CUresult cuEventRecordWithFlags(Call& call, CUevent hEvent, CUstream hStream, un
   Event* event = nullptr;
   FARGPU_TRY(call.find(hStream, stream));
   FARGPU_TRY(call.find(hEvent, event));
-  if (event->context != stream->context) return CUDA_ERROR_INVALID_HANDLE;
+  if (&event->context->owner() != &stream->context->owner()) return CUDA_ERROR_INVALID_HANDLE;
   // The driver judges a record during a capture, and only it knows what the event then means.
   const bool watched = flags == CU_EVENT_RECORD_DEFAULT && stream->context->server().captures.empty();
   const Ticket ticket = call.client.ticket + 1;

@@ -128,7 +128,7 @@ CUresult launch(Call& call, const CUlaunchConfig& config, CUfunction handle, voi
   FARGPU_TRY(find_function(call, handle, stream->context, function));
   FARGPU_TRY(describe_function(call, *function));
   if (call.waits() != waits) FARGPU_TRY(call.find(config.hStream, stream));
-  if (function->context != stream->context) return CUDA_ERROR_INVALID_HANDLE;
+  if (&function->context->owner() != &stream->context->owner()) return CUDA_ERROR_INVALID_HANDLE;
   if ((parameters != nullptr && extra != nullptr) || config.numAttrs > UINT16_MAX) return CUDA_ERROR_INVALID_VALUE;
   if (config.numAttrs != 0 && config.attrs == nullptr) return CUDA_ERROR_INVALID_VALUE;
 

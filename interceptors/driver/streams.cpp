@@ -59,8 +59,11 @@ CUresult cuStreamGetCtx(Call& call, CUstream hStream, CUcontext* pctx) {
 }
 
 CUresult cuStreamGetCtx_v2(Call& call, CUstream hStream, CUcontext* pCtx, CUgreenCtx* pGreenCtx) {
-  give(pGreenCtx, nullptr);
-  return cuStreamGetCtx(call, hStream, pCtx);
+  Stream* stream = nullptr;
+  FARGPU_TRY(call.find(hStream, stream));
+  if (pCtx == nullptr && pGreenCtx == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  give(pCtx, handle_of<CUcontext>(stream->context->owner().handle));
+  return pGreenCtx != nullptr ? cuStreamGetGreenCtx(call, hStream, pGreenCtx) : CUDA_SUCCESS;
 }
 
 CUresult cuStreamSynchronize(Call& call, CUstream hStream) {

@@ -32,6 +32,12 @@ constexpr bool consume(const char*& text, const char* word) {
   return true;
 }
 
+// NVIDIA's compilers hold a runtime and look for a driver, and work as well without one.
+constexpr bool is_compiler(const char* path) {
+  const char* name = file_name(path);
+  return consume(name, "libnvrtc") || consume(name, "libnvJitLink") || consume(name, "libnvvm");
+}
+
 constexpr bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
 constexpr bool is_hex_digit(char letter) { return is_digit(letter) || (letter >= 'a' && letter <= 'f'); }
 

@@ -1,6 +1,7 @@
 # libcudart, on the driver API alone. Whoever links these objects supplies the driver and the symbol versions.
 set(sources context.cpp copy.cpp device.cpp entry_points.cpp errors.cpp fat_binary.cpp graph.cpp launch.cpp memory.cpp
   memset.cpp registry.cpp symbols.cpp)
+list(APPEND sources array.cpp array_copy.cpp texture.cpp)
 
 find_file(CUDART_LIBRARY libcudart.so.13 PATHS ${CUDA_ROOT} PATH_SUFFIXES lib64 lib NO_DEFAULT_PATH REQUIRED)
 set(generator ${PROJECT_SOURCE_DIR}/protocol/generator)
@@ -9,7 +10,8 @@ add_custom_command(
   OUTPUT ${exports}
   COMMAND ${Python3_EXECUTABLE} -B ${generator}/runtime_exports.py --include ${CUDA_ROOT}/include
     --library ${CUDART_LIBRARY} --nm ${CMAKE_NM} --output ${exports} ${sources}
-  DEPENDS ${generator}/runtime_exports.py ${generator}/headers.py ${CUDART_LIBRARY} ${sources}
+  DEPENDS ${generator}/runtime_exports.py ${generator}/headers.py ${generator}/unserved.py
+    ${PROJECT_SOURCE_DIR}/protocol/tables/unserved.table ${CUDART_LIBRARY} ${sources}
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
   COMMENT "Generating the runtime's remaining entry points"
   VERBATIM)

@@ -57,7 +57,9 @@ To twin(From value) {
   } else if constexpr (std::is_pointer_v<From> && std::is_pointer_v<To>) {
     using Source = std::remove_pointer_t<From>;
     using Target = std::remove_pointer_t<To>;
-    if constexpr (std::is_object_v<Source> && std::is_object_v<Target>) static_assert(sizeof(Source) == sizeof(Target));
+    if constexpr (std::is_object_v<Source> && std::is_object_v<Target>) {
+      if constexpr (requires { sizeof(Source) + sizeof(Target); }) static_assert(sizeof(Source) == sizeof(Target));
+    }
     // NOLINTNEXTLINE(bugprone-bitwise-pointer-cast): twins may also differ in const, or point to functions.
     return std::bit_cast<To>(value);
   } else {
@@ -80,6 +82,6 @@ cudaError_t forward(Function function, Arguments... arguments) {
 }
 
 // A whole entry point that is not implemented. `reported` belongs to that entry point.
-cudaError_t unsupported(const char* name, std::atomic_flag& reported);
+cudaError_t unsupported(const char* name, std::atomic_flag& reported, const char* reason = "");
 
 }  // namespace fargpu::runtime

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "common/array_format.h"
+#include "interceptors/runtime/array.h"
 #include "interceptors/runtime/registry.h"
 #include "interceptors/runtime/timing.h"
 
@@ -28,12 +30,41 @@ bool is_empty(const cudaExtent& extent) { return extent.width == 0 || extent.hei
 // Checks one end of a box. A pitch counts only where the copy steps to another row, and a height to another slice.
 Status check_end(cudaArray_t array, const cudaPos& at, const cudaExtent& extent, cudaPitchedPtr* memory) {
   if ((array == nullptr) == (memory->ptr == nullptr)) return cudaErrorInvalidValue;
-  if (array != nullptr) return cudaErrorNotSupported;
+  if (array != nullptr) return cudaSuccess;
   if (extent.depth <= 1 && at.z == 0) {
     memory->ysize = at.y + extent.height;
     if (memory->ysize <= 1) memory->pitch = at.x + extent.width;
   }
   return extent.width > memory->pitch || extent.height > memory->ysize ? cudaErrorInvalidPitchValue : cudaSuccess;
+}
+
+// A box with an array counts its extent, and its positions in arrays, in that array's elements.
+Status element_in(cudaArray_t source, cudaArray_t target, ArrayElement* element) {
+  *element = {1};
+  CUDA_ARRAY3D_DESCRIPTOR shape{};
+  for (cudaArray_t array : {source, target}) {
+    if (array == nullptr) continue;
+    const bool second = shape.Width != 0;
+    RETURN_IF_FAILED(shape_of(array, &shape));
+    const ArrayElement own = element_of(shape);
+    if (own.bytes == 0 || (second && own.bytes != element->bytes)) return cudaErrorInvalidValue;
+    *element = own;
+  }
+  return cudaSuccess;
+}
+
+template <class Box>
+Status count_in_bytes(Box* box) {
+  ArrayElement element;
+  RETURN_IF_FAILED(element_in(box->srcArray, box->dstArray, &element));
+  const auto scale = [&](size_t& x, size_t& y) {
+    y = element.count(y);
+    return !__builtin_mul_overflow(element.count(x), element.bytes, &x);
+  };
+  const bool fits = scale(box->extent.width, box->extent.height) &&
+                    (box->srcArray == nullptr || scale(box->srcPos.x, box->srcPos.y)) &&
+                    (box->dstArray == nullptr || scale(box->dstPos.x, box->dstPos.y));
+  return fits ? cudaSuccess : cudaErrorInvalidValue;
 }
 
 // Serves the plain and the peer structures, whose members have the same names.
@@ -43,20 +74,24 @@ Status describe(Box box, Ends ends, Copy* copy) {
   RETURN_IF_FAILED(check_end(box.dstArray, box.dstPos, box.extent, &box.dstPtr));
   const bool from_host = ends.source == CU_MEMORYTYPE_HOST;
   const bool to_host = ends.target == CU_MEMORYTYPE_HOST;
+  if ((from_host && box.srcArray != nullptr) || (to_host && box.dstArray != nullptr))
+    return cudaErrorInvalidMemcpyDirection;
   *copy = {.srcXInBytes = box.srcPos.x,
            .srcY = box.srcPos.y,
            .srcZ = box.srcPos.z,
-           .srcMemoryType = ends.source,
+           .srcMemoryType = box.srcArray != nullptr ? CU_MEMORYTYPE_ARRAY : ends.source,
            .srcHost = from_host ? box.srcPtr.ptr : nullptr,
            .srcDevice = from_host ? 0 : device_address(box.srcPtr.ptr),
+           .srcArray = twin<CUarray>(box.srcArray),
            .srcPitch = box.srcPtr.pitch,
            .srcHeight = box.srcPtr.ysize,
            .dstXInBytes = box.dstPos.x,
            .dstY = box.dstPos.y,
            .dstZ = box.dstPos.z,
-           .dstMemoryType = ends.target,
+           .dstMemoryType = box.dstArray != nullptr ? CU_MEMORYTYPE_ARRAY : ends.target,
            .dstHost = to_host ? box.dstPtr.ptr : nullptr,
            .dstDevice = to_host ? 0 : device_address(box.dstPtr.ptr),
+           .dstArray = twin<CUarray>(box.dstArray),
            .dstPitch = box.dstPtr.pitch,
            .dstHeight = box.dstPtr.ysize,
            .WidthInBytes = box.extent.width,
@@ -136,7 +171,9 @@ cudaError_t copy_peer_box(const cudaMemcpy3DPeerParms* box, Timing timing) {
     if (box == nullptr) return cudaErrorInvalidValue;
     if (is_empty(box->extent)) return context_health();
     CUDA_MEMCPY3D_PEER copy;
-    RETURN_IF_FAILED(describe(*box, kEnds[cudaMemcpyDeviceToDevice], &copy));
+    cudaMemcpy3DPeerParms in_bytes = *box;
+    RETURN_IF_FAILED(count_in_bytes(&in_bytes));
+    RETURN_IF_FAILED(describe(in_bytes, kEnds[cudaMemcpyDeviceToDevice], &copy));
     RETURN_IF_FAILED(primary_context(box->srcDevice, &copy.srcContext));
     RETURN_IF_FAILED(primary_context(box->dstDevice, &copy.dstContext));
     return issue(timing, cuMemcpy3DPeer, cuMemcpy3DPeer_ptds, cuMemcpy3DPeerAsync, &copy);
@@ -155,22 +192,44 @@ Status draw_from_symbol(const void* symbol, size_t offset, LinearCopy* copy) {
 
 cudaMemcpy3DParms as_box(const LinearCopy& copy) { return rows_as_box(copy, copy.size, copy.size, 1); }
 
+Status bytes_to_driver(const cudaMemcpy3DParms& box, CUDA_MEMCPY3D* copy) {
+  if (static_cast<size_t>(box.kind) >= kEnds.size()) return cudaErrorInvalidMemcpyDirection;
+  return describe(box, kEnds[box.kind], copy);
+}
+
 Status to_driver(const cudaMemcpy3DParms* box, CUDA_MEMCPY3D* copy) {
   if (box == nullptr) return cudaErrorInvalidValue;
-  if (static_cast<size_t>(box->kind) >= kEnds.size()) return cudaErrorInvalidMemcpyDirection;
-  return describe(*box, kEnds[box->kind], copy);
+  cudaMemcpy3DParms in_bytes = *box;
+  RETURN_IF_FAILED(count_in_bytes(&in_bytes));
+  return bytes_to_driver(in_bytes, copy);
 }
 
 cudaMemcpy3DParms to_runtime(const CUDA_MEMCPY3D& copy) {
-  const auto* ends = std::ranges::find(kEnds, Ends{copy.srcMemoryType, copy.dstMemoryType});
+  const bool from_array = copy.srcMemoryType == CU_MEMORYTYPE_ARRAY;
+  const bool to_array = copy.dstMemoryType == CU_MEMORYTYPE_ARRAY;
+  const auto* ends = std::ranges::find(kEnds, Ends{from_array ? CU_MEMORYTYPE_DEVICE : copy.srcMemoryType,
+                                                   to_array ? CU_MEMORYTYPE_DEVICE : copy.dstMemoryType});
   const void* source = copy.srcMemoryType == CU_MEMORYTYPE_HOST ? copy.srcHost : twin<void*>(copy.srcDevice);
   void* target = copy.dstMemoryType == CU_MEMORYTYPE_HOST ? copy.dstHost : twin<void*>(copy.dstDevice);
-  return {.srcPos = {copy.srcXInBytes, copy.srcY, copy.srcZ},
-          .srcPtr = {const_cast<void*>(source), copy.srcPitch, copy.WidthInBytes, copy.srcHeight},
-          .dstPos = {copy.dstXInBytes, copy.dstY, copy.dstZ},
-          .dstPtr = {target, copy.dstPitch, copy.WidthInBytes, copy.dstHeight},
-          .extent = {copy.WidthInBytes, copy.Height, copy.Depth},
-          .kind = ends == kEnds.end() ? cudaMemcpyDefault : static_cast<cudaMemcpyKind>(ends - kEnds.begin())};
+  cudaMemcpy3DParms box{
+      .srcPos = {copy.srcXInBytes, copy.srcY, copy.srcZ},
+      .srcPtr = {const_cast<void*>(source), copy.srcPitch, copy.WidthInBytes, copy.srcHeight},
+      .dstPos = {copy.dstXInBytes, copy.dstY, copy.dstZ},
+      .dstPtr = {target, copy.dstPitch, copy.WidthInBytes, copy.dstHeight},
+      .extent = {copy.WidthInBytes, copy.Height, copy.Depth},
+      .kind = ends == kEnds.end() ? cudaMemcpyDefault : static_cast<cudaMemcpyKind>(ends - kEnds.begin())};
+  if (from_array) box.srcArray = twin<cudaArray_t>(copy.srcArray), box.srcPtr = {};
+  if (to_array) box.dstArray = twin<cudaArray_t>(copy.dstArray), box.dstPtr = {};
+  ArrayElement element;
+  if (!element_in(box.srcArray, box.dstArray, &element).ok()) return box;
+  const auto scale = [&](size_t& x, size_t& y) {
+    x = x / element.bytes * element.texels;
+    y *= element.texels;
+  };
+  scale(box.extent.width, box.extent.height);
+  if (from_array) scale(box.srcPos.x, box.srcPos.y);
+  if (to_array) scale(box.dstPos.x, box.dstPos.y);
+  return box;
 }
 
 RUNTIME_API cudaError_t cudaMemcpy(void* target, const void* source, size_t size, cudaMemcpyKind kind) {

@@ -18,6 +18,8 @@ Status draw_from_symbol(const void* symbol, size_t offset, LinearCopy* copy);
 
 cudaMemcpy3DParms as_box(const LinearCopy& copy);
 Status to_driver(const cudaMemcpy3DParms* box, CUDA_MEMCPY3D* copy);
+// For a box whose width and positions are in bytes even if it has an array.
+Status bytes_to_driver(const cudaMemcpy3DParms& box, CUDA_MEMCPY3D* copy);
 cudaMemcpy3DParms to_runtime(const CUDA_MEMCPY3D& copy);
 
 }  // namespace fargpu::runtime

@@ -5,9 +5,10 @@
 
 namespace fargpu::runtime {
 
-cudaError_t unsupported(const char* name, std::atomic_flag& reported) {
+cudaError_t unsupported(const char* name, std::atomic_flag& reported, const char* reason) {
+  if (*reason == '\0') reason = "the program must do without it, or use a local GPU";
   return recorded([&] {
-    if (!reported.test_and_set()) log("{} is not supported; the program must do without it, or use a local GPU", name);
+    if (!reported.test_and_set()) log("{} is not supported: {}", name, reason);
     return cudaErrorNotSupported;
   });
 }

@@ -104,9 +104,4 @@ RUNTIME_API cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attribut
   });
 }
 
-// Needs no array or texture: the headers' templates call it wherever a format is named.
-RUNTIME_API cudaChannelFormatDesc cudaCreateChannelDesc(int x, int y, int z, int w, cudaChannelFormatKind kind) {
-  return {x, y, z, w, kind};
-}
-
 }  // namespace fargpu::runtime

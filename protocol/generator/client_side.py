@@ -57,7 +57,8 @@ def _remote(entry: Entry) -> str:
 
 def declarations(table: Table) -> str:
     entries = table.entries.values()
-    by_hand = "".join(f"CUresult {e.name}({signature(e.function)});\n" for e in entries if e.by_hand)
+    overloads = [entry for entry in table.older.values() if entry is not table.entries[entry.name]]
+    by_hand = "".join(f"CUresult {e.name}({signature(e.function)});\n" for e in [*entries, *overloads] if e.by_hand)
     remote = "".join(f"{_remote_signature(e)};\n" for e in entries if "custom" not in e.marks)
     return f"""#pragma once
 #include <cuda.h>

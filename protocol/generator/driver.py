@@ -44,7 +44,7 @@ def main() -> None:
     include = options.toolkit / "include"
     header = headers.parse(include, _HEADERS)
     every_version = headers.parse(include, _HEADERS, ["__CUDA_API_VERSION_INTERNAL"])
-    table = tables.read(options.table, header)
+    table = tables.read(options.table, header, every_version)
     files = {
         "driver_calls.h": client_side.declarations(table),
         "driver_remote.cpp": client_side.marshalling(table),

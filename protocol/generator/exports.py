@@ -1,5 +1,8 @@
 """Writes the symbols of libcuda.so.1, and the table behind cuGetProcAddress."""
 
+import json
+
+import unserved
 from entry_points import EntryPoint
 from headers import Function, Header
 from tables import Entry, Table
@@ -20,13 +23,14 @@ def _served(symbol: str, declared: Function, entry: Entry, number: int) -> str:
     per_thread = str(symbol.endswith(("_ptds", "_ptsz"))).lower()
     callee = f"{'intercept' if entry.by_hand else 'remote'}::{entry.name}"
     enter = "enter_anytime" if "anytime" in entry.marks else "enter"
-    site = f"{{{number}, {per_thread}, __builtin_return_address(0)}}"
+    site = f'{{{number}, {per_thread}, __builtin_return_address(0), "{symbol}"}}'
     body = f"[&](Call& call) {{ return {callee}({arguments}); }}"
     return f"{_head(symbol, parameters)} {{\n  return {enter}({site}, {body});\n}}\n"
 
 
 def _refused(symbol: str) -> str:
-    return f'{_head(symbol, "")} {{\n  static std::atomic_flag named;\n  return refuse("{symbol}", named);\n}}\n'
+    refusal = f'refuse("{symbol}", named, {json.dumps(unserved.reason(symbol).words)})'
+    return f"{_head(symbol, '')} {{\n  static std::atomic_flag named;\n  return {refusal};\n}}\n"
 
 
 def source(table: Table, every_version: Header, points: list[EntryPoint]) -> str:

@@ -5,12 +5,14 @@ A symbol is a call of its twin in the driver API, a per-thread form of another s
 
 import argparse
 import ctypes
+import json
 import re
 import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import headers
+import unserved
 from headers import Function
 
 # cudaX is cuX, with the same arguments, on the thread's context.
@@ -20,7 +22,7 @@ _SAME_NAME = re.compile(
     | ThreadExchangeStreamCaptureMode | CtxResetPersistingL2Cache | Profiler.* | Library.*
     | Graph(?!ics|.*ExternalSemaphores).* | UserObject.*
     | MemPool(?!Export|Import).* | Mem(Get|Set).*Pool | MemAdvise | MemRange.* | MemPrefetch.* | MemDiscard.*
-    | Memcpy(3D)?BatchAsync
+    | Memcpy(3D)?BatchAsync | (Mipmapped)?ArrayGet.*
     )""",
     re.VERBOSE,
 )
@@ -29,8 +31,8 @@ _SAME_NAME = re.compile(
 _SAME_NAME_WITHOUT_CONTEXT = re.compile(
     r"""cudaDevice(
       GetAttribute | Get(By)?PCIBusId | CanAccessPeer | GetP2P.* | GetHostAtomicCapabilities
-    | .*MemPool | .*GraphMem.*
-    )""",
+    | .*MemPool | .*GraphMem.* | .*AsyncNotification
+    ) | cudaLogs.*""",
     re.VERBOSE,
 )
 
@@ -47,6 +49,8 @@ _OTHER_NAME: dict[str, tuple[str, ...]] = {
     "cudaDeviceSynchronize": ("cuCtxSynchronize",),
     "cudaEventCreate": ("cuEventCreate", "CU_EVENT_DEFAULT"),
     "cudaEventCreateWithFlags": ("cuEventCreate",),
+    "cudaGetMipmappedArrayLevel": ("cuMipmappedArrayGetLevel",),
+    "cudaGetTextureObjectResourceViewDesc": ("cuTexObjectGetResourceViewDesc",),
     "cudaHostGetDevicePointer": ("cuMemHostGetDevicePointer",),
     "cudaHostGetFlags": ("cuMemHostGetFlags",),
     "cudaHostRegister": ("cuMemHostRegister",),
@@ -129,7 +133,8 @@ def _definitions(include: Path, library: Path, symbols: Sequence[str], by_hand: 
         elif function and (twin_call := _twin_call(function)):
             body = twin_call
         else:
-            body = f'static std::atomic_flag reported;\n  return unsupported("{name}", reported);'
+            why = json.dumps(unserved.reason(name).words)
+            body = f'static std::atomic_flag reported;\n  return unsupported("{name}", reported, {why});'
         yield _define(symbol, function, body)
 
 

@@ -1,7 +1,7 @@
 """Reads an API table, and works out from it and the header how each argument travels."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
 
@@ -163,7 +163,14 @@ def _lines(folder: Path) -> list[tuple[str, str, list[str]]]:
     return sorted(lines, key=lambda line: {"types": 0, "older": 2}.get(line[1], 1))
 
 
-def read(folder: Path, header: Header) -> Table:
+def _older(current: Entry, earlier: Function, words: list[str]) -> Entry:
+    if words not in ([], ["custom"]):
+        raise ValueError("an older version takes no word but custom")
+    # It overloads the current function, whose name cuda.h's macros give it in C++ anyway.
+    return Entry(replace(earlier, name=current.name), current.call_class, {"custom"}) if words else current
+
+
+def read(folder: Path, header: Header, every_version: Header) -> Table:
     """A name in the table is a symbol of the header, or the name that the header's macros map to one."""
     current = {base_name(symbol): symbol for symbol in sorted(header.functions)} | {s: s for s in header.functions}
     table = Table()
@@ -174,7 +181,9 @@ def read(folder: Path, header: Header) -> Table:
             if section == "types":
                 known.update(words[1:])
             elif section == "older":
-                table.older[name] = table.entries[current[base_name(name)]]
+                table.older[name] = _older(
+                    table.entries[current[base_name(name)]], every_version.functions[name], words[1:]
+                )
             elif section not in CLASSES:
                 raise ValueError(f"[{section}] is not a call class")
             elif name not in current:

@@ -14,6 +14,9 @@ struct Context {
   CUcontext real = nullptr;
   CUdevice device = 0;
   bool primary = false;
+  // For a green context, the id of its primary context. It stands for that one once `green` is destroyed.
+  protocol::HandleId green_of = 0;
+  CUgreenCtx green = nullptr;
   CUstream probe = nullptr;  // Always empty: asking about it shows whether the context has faulted.
 
   // The first error that stays, and whether the context's streams have stopped for good.

@@ -2,6 +2,7 @@
 #include <bit>
 #include <utility>
 
+#include "protocol/array_place.h"
 #include "protocol/sizes.h"
 #include "server/worker/handlers.h"
 
@@ -23,7 +24,9 @@ uint64_t inline_size(const DeviceSide& device) {
 }
 
 // The driver's own synchronous copy is its quickest, and fails during a capture as the program's would have.
-bool has_synchronous_form(const DeviceSide& device) { return device.stream == kLegacyStream && device.extent.linear(); }
+bool has_synchronous_form(const DeviceSide& device) {
+  return device.stream == kLegacyStream && device.extent.linear() && !is_array(device.place);
+}
 
 CUresult await_stream(Call& call, CUstream stream) {
   if (!call.worker().events.capturing()) return call.driver().cuStreamSynchronize(stream);

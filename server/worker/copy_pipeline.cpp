@@ -69,7 +69,7 @@ CUresult CopyPipeline::enter(const Context& context) {
 
 void CopyPipeline::leave(const Context& context) {
   helpers_.forget(context);
-  if (!staging_.pinned_by(context.real)) return;
+  if (context.green_of != 0 || !staging_.pinned_by(context.real)) return;
   std::set<CUcontext> busy;
   {
     const std::lock_guard lock(mutex_);

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "server/worker/call.h"
+#include "server/worker/resource_hooks.h"
 
 namespace fargpu::worker {
 
@@ -21,6 +22,8 @@ constexpr Handler handler_for(bool exclusive = false) {
 }
 
 std::span<const Handler> generated_handlers();
+std::span<const Handler> array_handlers();
+std::span<const Handler> resource_handlers();
 std::span<const Handler> session_handlers();
 std::span<const Handler> code_handlers();
 std::span<const Handler> stream_handlers();

@@ -60,6 +60,8 @@ CUresult open_session(Call& call, const OpenSession& message) {
   call.output().put(version);
   call.output().put(count);
   for (int ordinal = 0; ordinal < count; ++ordinal) call.output().put(describe_device(driver, ordinal));
+  call.output().put(static_cast<uint32_t>(worker.offered_calls.size()));
+  call.output().append(std::as_bytes(std::span(worker.offered_calls)));
   worker.open = true;
   return CUDA_SUCCESS;
 }
@@ -78,6 +80,7 @@ CUresult open_staging(Call& call, const OpenStaging& message) {
 }
 
 CUresult destroy(const Driver& driver, const Context& context) {
+  if (context.green_of != 0) return context.green != nullptr ? driver.cuGreenCtxDestroy(context.green) : CUDA_SUCCESS;
   if (!context.primary) return driver.cuCtxDestroy(context.real);
   const CUresult status = driver.cuDevicePrimaryCtxReset(context.device);
   driver.cuDevicePrimaryCtxRelease(context.device);

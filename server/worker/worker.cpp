@@ -91,6 +91,14 @@ std::shared_ptr<Context> Worker::find_context(HandleId id) const {
   return found == contexts_.end() ? nullptr : found->second;
 }
 
+void Worker::replace_context(const std::shared_ptr<Context>& context) {
+  const auto old = find_context(context->id);
+  old->stopped = true;
+  events.leave(*old);
+  handles.end(context->id);
+  add_context(context);
+}
+
 void Worker::leave(Context& context) {
   if (CopyPipeline* pipeline = pipeline_) pipeline->leave(context);
   context.stopped = true;

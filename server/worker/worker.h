@@ -8,6 +8,7 @@
 #include <memory>
 #include <string>
 #include <unordered_map>
+#include <vector>
 
 #include "server/worker/blocks.h"
 #include "server/worker/copy_pipeline.h"
@@ -36,6 +37,8 @@ class Worker final : private transport::Listener {
   void add_context(const std::shared_ptr<Context>& context);
   // Null if it is not open.
   std::shared_ptr<Context> find_context(HandleId id) const;
+  // Puts another in the place of an open context with the same id, whose objects live on. The old one must be idle.
+  void replace_context(const std::shared_ptr<Context>& context);
   // Lets go of all that depends on a context, which the caller has made current and then destroys.
   void leave(Context& context);
 
@@ -50,6 +53,7 @@ class Worker final : private transport::Listener {
   const std::string driver_problem;
   const ImageCache images;
   std::atomic<bool> open{false};
+  std::vector<uint32_t> offered_calls;  // The ids of the handlers. Fixed before the first call.
   Outbox outbox;
   Handles handles;
   Blocks blocks;

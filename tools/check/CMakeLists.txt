@@ -3,7 +3,8 @@ list(PREPEND lists ${PROJECT_BINARY_DIR}/generated/library_functions.tsv)
 set(outputs ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/fargpu/functions.tsv ${PROJECT_BINARY_DIR}/docs/functions.md)
 add_custom_command(
   OUTPUT ${outputs}
-  COMMAND Python3::Interpreter -B list_functions.py
+  COMMAND ${CMAKE_COMMAND} -E env PYTHONPATH=${PROJECT_SOURCE_DIR}/protocol/generator
+    ${Python3_EXECUTABLE} -B list_functions.py --include ${CUDA_ROOT}/include
     --nm ${CMAKE_NM} --source ${PROJECT_SOURCE_DIR} --build ${PROJECT_BINARY_DIR} ${lists}
   DEPENDS list_functions.py fargpu_shim fargpu_nvml fargpu_stand_ins fargpu_library_tables ${lists}
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}

@@ -24,8 +24,10 @@ FunctionList::FunctionList(const std::string& folder) {
   std::string library;
   std::string name;
   std::string call_class;
-  while (std::getline(file, library, '\t') && std::getline(file, name, '\t') && std::getline(file, call_class)) {
-    functions_.emplace(name, Function{library, call_class != "unsupported"});
+  std::string reason;
+  while (std::getline(file, library, '\t') && std::getline(file, name, '\t') && std::getline(file, call_class, '\t') &&
+         std::getline(file, reason)) {
+    functions_.emplace(name, Function{library, call_class != "unsupported", reason});
   }
   for (const std::string& each : files_in(folder)) {
     if (each.rfind('/') == folder.size()) libraries_.push_back(each.substr(folder.size() + 1));

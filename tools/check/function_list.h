@@ -12,6 +12,7 @@ class FunctionList {
   struct Function {
     std::string library;
     bool supported = false;
+    std::string reason;  // Why it is not, if that is known.
   };
 
   // Throws Error.

@@ -5,7 +5,11 @@ import re
 import subprocess
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
+
+import headers
+import unserved
 
 UNSUPPORTED = "unsupported"
 CLASSES = {
@@ -25,6 +29,8 @@ RUNTIME_WORK = (
     (r"(Register|Unregister|Push|Pop).*|CreateChannelDesc|RuntimeGetVersion|(Get|PeekAt)LastError", None),
     (r"[GS]etDevice|GetDevice(Count|Properties)|ChooseDevice|SetValidDevices|GetDriverEntryPoint.*", None),
     (r"Memcpy(To|From)Symbol(Async)?", r"cuMemcpy\2"),
+    (r"Memcpy.*Array(Async)?", r"cuMemcpy3D\1"),
+    (r"ArrayGetInfo|GetChannelDesc", "cuArray3DGetDescriptor"),
     (r"Memset.*", "cuMemsetD8Async"),
     (r"Graph(.*Memcpy.*)(1D|ToSymbol|FromSymbol)", r"cuGraph\1"),
     (r"GraphInstantiate", "cuGraphInstantiateWithFlags"),
@@ -39,7 +45,39 @@ RUNTIME_WORK = (
     (r"FreeAsync", "cuMemFreeAsync"),
 )
 
+# The headers that the count is made against.
+HEADERS = {
+    "libcuda.so.1": ("cuda.h", "cudaProfiler.h"),
+    "libcudart.so.13": ("cuda_runtime_api.h", "cuda_profiler_api.h"),
+}
+
 Classes = dict[str, str]
+# By library and function.
+Reasons = dict[tuple[str, str], str]
+
+
+@dataclass(frozen=True)
+class Count:
+    """What becomes of the functions that a library's headers declare."""
+
+    served: list[str]
+    unserved: list[str]
+    graphics: list[str]
+
+    @property
+    def counted(self) -> int:
+        return len(self.served) + len(self.unserved)
+
+    def share(self, whole: int) -> str:
+        return f"{1000 * len(self.served) // whole / 10}%"
+
+
+def count(declared: Iterable[str], classes: Classes) -> Count:
+    found = Count([], [], [])
+    for name in sorted(declared):
+        lacking = found.unserved if classes.get(name, UNSUPPORTED) == UNSUPPORTED else found.served
+        (found.graphics if unserved.reason(name).graphics else lacking).append(name)
+    return found
 
 
 def exported(nm: str, library: Path) -> dict[str, bool]:
@@ -94,23 +132,45 @@ def nvml_classes(symbols: dict[str, bool], queries: Path) -> Classes:
     }
 
 
-def page(libraries: dict[str, Classes]) -> str:
-    lines = ["# Functions", "", "The build writes this page. Each function has one class:", ""]
+def coverage(counts: dict[str, Count]) -> list[str]:
+    lines = [
+        "## Coverage",
+        "",
+        "Each function that the headers declare counts once, except those of graphics interop.",
+        "",
+    ]
+    lines += ["| Library | Served | Counted | Share | Graphics interop | Share with those |", "|---|" + "---:|" * 5]
+    for library, each in counts.items():
+        shares = f"{each.share(each.counted)} | {len(each.graphics)} | {each.share(each.counted + len(each.graphics))}"
+        lines.append(f"| `{library}` | {len(each.served)} | {each.counted} | {shares} |")
+    lines += ["", "| Not served | Counted | Reason |", "|---|---|---|"]
+    for each in counts.values():
+        lines += [f"| `{name}` | yes | {unserved.reason(name).words} |" for name in each.unserved]
+    for each in counts.values():
+        lines += [f"| `{name}` | no | {unserved.reason(name).words} |" for name in each.graphics]
+    return lines
+
+
+def page(libraries: dict[str, Classes], counts: dict[str, Count], reasons: Reasons) -> str:
+    lines = ["# Functions", "", "The build writes this page.", "", *coverage(counts), ""]
+    lines += ["## Classes", "", "Each function has one class:", ""]
     lines += ["| Class | Meaning |", "|---|---|", *(f"| {name} | {meaning} |" for name, meaning in CLASSES.items())]
     lines += ["", "A runtime function has the class of the driver function that does its work.", ""]
     lines += [f"| Library | All | {' | '.join(CLASSES)} |", "|---|" + "---:|" * (len(CLASSES) + 1)]
     for library, functions in libraries.items():
-        counts = Counter(functions.values())
-        lines.append(f"| `{library}` | {len(functions)} | {' | '.join(str(counts[name]) for name in CLASSES)} |")
+        kinds = Counter(functions.values())
+        lines.append(f"| `{library}` | {len(functions)} | {' | '.join(str(kinds[name]) for name in CLASSES)} |")
     for library, functions in libraries.items():
-        lines += ["", f"## {library}", "", "| Function | Class |", "|---|---|"]
-        lines += [f"| `{name}` | {kind} |" for name, kind in sorted(functions.items())]
+        lines += ["", f"## {library}", "", "| Function | Class | Reason |", "|---|---|---|"]
+        for name, kind in sorted(functions.items()):
+            lines.append(f"| `{name}` | {kind} | {reasons.get((library, name), '')} |")
     return "\n".join(lines) + "\n"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nm", default="nm")
+    parser.add_argument("--include", type=Path, required=True, help="the toolkit's headers")
     parser.add_argument("--source", type=Path, required=True)
     parser.add_argument("--build", type=Path, required=True)
     parser.add_argument("lists", type=Path, nargs="*", help="other libraries' rows of soname, function and class")
@@ -124,18 +184,35 @@ def main() -> None:
         "libcudart.so.13": runtime_classes(runtime, generated / "runtime_exports.cpp", driver),
         "libnvidia-ml.so.1": nvml_classes(exported(options.nm, lib / "libnvidia-ml.so.1"), source / "protocol/nvml.h"),
     }
+    counts = {name: count(headers.parse(options.include, HEADERS[name]).functions, libraries[name]) for name in HEADERS}
+    reasons = {
+        (library, name): unserved.reason(name).words
+        for library in HEADERS
+        for name, kind in libraries[library].items()
+        if kind == UNSUPPORTED
+    }
     for rows in options.lists:
-        for library, name, kind, *_ in (row.split("\t") for row in rows.read_text().splitlines()):
+        for library, name, kind, *why in (row.split("\t") for row in rows.read_text().splitlines()):
             if kind not in CLASSES:
                 raise SystemExit(f"{rows}: {name} has the unknown class {kind}")
             libraries.setdefault(library, {})[name] = kind
+            reasons[library, name] = why[0] if why and kind == UNSUPPORTED else ""
 
     (lib / "fargpu").mkdir(exist_ok=True)
     (lib / "fargpu/functions.tsv").write_text(
-        "".join(f"{library}\t{name}\t{kind}\n" for library, each in libraries.items() for name, kind in each.items())
+        "".join(
+            f"{library}\t{name}\t{kind}\t{reasons.get((library, name), '')}\n"
+            for library, each in libraries.items()
+            for name, kind in each.items()
+        )
     )
     (options.build / "docs").mkdir(exist_ok=True)
-    (options.build / "docs/functions.md").write_text(page(libraries))
+    (options.build / "docs/functions.md").write_text(page(libraries, counts, reasons))
+    for library, each in counts.items():
+        print(
+            f"{library}: {len(each.served)} of {each.counted} functions served ({each.share(each.counted)}),"
+            f" not counting {len(each.graphics)} of graphics interop"
+        )
 
 
 if __name__ == "__main__":

@@ -26,11 +26,6 @@ std::pair<Likeness, std::string> counterpart(const FunctionList& functions, cons
   return best;
 }
 
-// They hold a runtime, and do their work without a driver.
-bool is_compiler(std::string_view name) {
-  return name.starts_with("libnvrtc") || name.starts_with("libnvJitLink") || name.starts_with("libnvvm");
-}
-
 std::vector<std::string> folders_of(const std::string& list, const std::string& path) {
   const std::string origin = path.substr(0, path.rfind('/'));
   std::vector<std::string> folders = split_path(list);
@@ -113,7 +108,7 @@ bool Survey::search(const Visit& visit, const std::string& library) {
 void Survey::judge_runtime(const Visit& visit) {
   const Object& object = visit.object;
   const char* name = file_name(visit.path.c_str());
-  if (object.stripped_runtime && !is_compiler(name)) {
+  if (object.stripped_runtime && !loader::is_compiler(name)) {
     problems.insert(
         text("{} holds a stripped static CUDA runtime, which needs a local driver; link it with -cudart "
              "shared or leave it unstripped",
@@ -160,6 +155,7 @@ void Survey::judge_imports(const Visit& visit) {
 void Survey::note_call(const std::string& name, const FunctionList::Function& function) {
   Use& use = uses[function.library];
   (function.supported ? use.supported : use.unsupported).insert(name);
+  if (!function.supported) use.by_reason[function.reason].insert(name);
 }
 
 }  // namespace fargpu::tools

@@ -14,6 +14,7 @@ class Survey {
   struct Use {
     std::set<std::string> supported;
     std::set<std::string> unsupported;
+    std::map<std::string, std::set<std::string>> by_reason;  // The same names.
   };
 
   // A package's modules load one by one, and often after another package has loaded their libraries. So for it, a

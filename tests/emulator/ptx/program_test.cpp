@@ -94,7 +94,7 @@ TEST(PtxProgram, DamagedTextIsRefusedOrRunsSafely) {
 
 TEST(PtxProgram, UnimplementedInstructionsFailOnlyWhenRun) {
   for (const auto& [code, name] : std::initializer_list<std::pair<std::string, std::string>>{
-           {"tex.1d.v4.s32.s32 {r0, r1, r2, r3}, [d0, {r4}];", "tex.1d.v4.s32.s32"},
+           {"tld4.r.2d.v4.s32.f32 {r0, r1, r2, r3}, [d0, {r4, r5}];", "tld4.r.2d"},
            {"cvt.rn.satfinite.e4m3x2.f32 h0, r0, r1;", "e4m3x2"},
            {"setmaxnreg.inc.sync.aligned.u32 64;", "setmaxnreg"},
            {"mov.u32 r0, %pm0;", "%pm0"},
