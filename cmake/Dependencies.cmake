@@ -7,7 +7,7 @@ find_package(nlohmann_json 3 REQUIRED)
 find_path(TOML_INCLUDE_DIR toml++/toml.h REQUIRED)
 find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
 set(OPENSSL_USE_STATIC_LIBS ON)
-find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
+find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto SSL)
 find_path(FMT_INCLUDE_DIR fmt/core.h REQUIRED)
 find_library(ZSTD_LIBRARY libzstd.a REQUIRED)
 

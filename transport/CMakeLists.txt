@@ -7,10 +7,13 @@ endforeach()
 
 fargpu_library(fargpu_transport
   SOURCES
-    basic_link.cpp crew.cpp lifeline.cpp negotiation.cpp parley.cpp region_table.cpp socket.cpp spinner.cpp
+    basic_link.cpp connection.cpp crew.cpp lifeline.cpp negotiation.cpp parley.cpp region_table.cpp
+    socket.cpp spinner.cpp switchboard.cpp tls.cpp
+    resume/attempt.cpp resume/ledger.cpp resume/link.cpp resume/regions.cpp resume/stream.cpp resume/tether.cpp
+    resume/traffic.cpp
     shm/channel.cpp shm/link.cpp shm/segment.cpp shm/setup.cpp
     tcp/channel.cpp tcp/link.cpp tcp/setup.cpp
     verbs/channel.cpp verbs/courier.cpp verbs/discovery.cpp verbs/fabric.cpp verbs/library.cpp verbs/link.cpp
     verbs/nearness.cpp verbs/ports.cpp verbs/resources.cpp verbs/route.cpp verbs/setup.cpp
-  USES fargpu_common)
+  USES fargpu_common OpenSSL::SSL)
 target_include_directories(fargpu_transport SYSTEM PUBLIC ${verbs_include_folders})

@@ -17,7 +17,7 @@ class BasicLink : public Link {
   void close() override { lifeline_.close(); }
 
  protected:
-  BasicLink(Traits traits, Fd lifeline) : traits_(std::move(traits)), lifeline_(std::move(lifeline)) {}
+  BasicLink(Traits traits, Connection lifeline) : traits_(std::move(traits)), lifeline_(std::move(lifeline)) {}
 
   // Runs `launch`, which starts the link's threads, and then watches the peer.
   void open(const std::function<void()>& launch, const Lifeline::Hooks& hooks);

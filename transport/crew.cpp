@@ -10,11 +10,11 @@ void Crew::start(const char* name, size_t threads) {
   }
 }
 
-void Crew::post(Job job) {
+void Crew::post(Job job, bool urgent) {
   {
     const std::lock_guard lock(mutex_);
     if (stopped_) return;
-    jobs_.push_back(std::move(job));
+    jobs_.insert(urgent ? jobs_.begin() : jobs_.end(), std::move(job));
   }
   posted_.notify_one();
 }

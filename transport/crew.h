@@ -23,8 +23,8 @@ class Crew {
   ~Crew() { stop(); }
 
   void start(const char* name, size_t threads);
-  // Does nothing after stop().
-  void post(Job job);
+  // Does nothing after stop(). An urgent job goes before those that wait.
+  void post(Job job, bool urgent = false);
   // Waits for the jobs that are running and drops the rest.
   void stop();
 

@@ -1,5 +1,6 @@
 #include "transport/lifeline.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -14,14 +15,6 @@ namespace {
 constexpr size_t kLongestLastWord = 512;
 constexpr std::chrono::seconds kProbeInterval{5};
 
-// Why the peer ended the link, if it has said so.
-std::string peek_last_word(int socket) {
-  std::array<char, kLongestLastWord> word{};
-  const ssize_t size = ::recv(socket, word.data(), word.size(), MSG_PEEK | MSG_DONTWAIT);
-  if (size <= 0) return {};
-  return text("the other end gave up: {}", printable({word.data(), static_cast<size_t>(size)}));
-}
-
 }  // namespace
 
 void Lifeline::watch(Hooks hooks) {
@@ -34,6 +27,7 @@ void Lifeline::watch(Hooks hooks) {
 
 void Lifeline::start(Listener& listener) {
   const std::lock_guard lock(mutex_);
+  numbered_ = dynamic_cast<NumberedListener*>(&listener);
   listener_ = &listener;
   changed_.notify_all();
 }
@@ -47,23 +41,40 @@ Listener& Lifeline::listener() {
   return *listener_;
 }
 
-void Lifeline::fail(const std::string& reason) {
+void Lifeline::report_sent(const Write& write) {
+  Listener& plain = listener();
+  numbered_ != nullptr ? numbered_->on_number_sent(number_of(write)) : plain.on_sent(write.tag);
+}
+
+void Lifeline::report_landed(uint32_t number, uint64_t tag, size_t size) {
+  Listener& plain = listener();
+  numbered_ != nullptr ? numbered_->on_number_landed(number, tag, size) : plain.on_landed(tag, size);
+}
+
+void Lifeline::fail(const std::string& reason, bool outage) {
   if (ended()) return;
   // What went wrong here is often only the echo of what the peer has already named.
-  const std::string theirs = peek_last_word(socket_.get());
-  const std::lock_guard lock(mutex_);
-  if (theirs.empty()) {
-    end(reason, reason.substr(0, kLongestLastWord));
-  } else {
-    end(theirs, {});
+  std::string theirs;
+  try {
+    theirs = hear_last_word();
+  } catch (const SocketError&) {  // NOLINT(bugprone-empty-catch): it has named nothing.
   }
+  const std::lock_guard lock(mutex_);
+  if (!theirs.empty()) return end(text("the other end gave up: {}", printable(theirs)), {});
+  if (!ended_) at_fault_ = !outage;
+  end(reason, reason.substr(0, kLongestLastWord));
+}
+
+void Lifeline::fail(const std::exception& error) {
+  const auto* socket = dynamic_cast<const SocketError*>(&error);
+  fail(error.what(), socket != nullptr ? socket->number() != EFAULT : dynamic_cast<const Outage*>(&error) != nullptr);
 }
 
 void Lifeline::guard(const std::function<void()>& body) {
   try {
     body();
   } catch (const std::exception& error) {
-    fail(error.what());
+    fail(error);
   }
 }
 
@@ -93,19 +104,25 @@ void Lifeline::end(const std::string& reason, const std::string& last_word) {
   if (ended_) return;
   reason_ = reason;
   ended_ = true;
-  if (!last_word.empty()) ::send(socket_.get(), last_word.data(), last_word.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
-  ::shutdown(socket_.get(), SHUT_RDWR);
+  if (!last_word.empty()) connection_.say_last(last_word);
+  ::shutdown(connection_.socket(), SHUT_RDWR);
   changed_.notify_all();
 }
 
+std::string Lifeline::hear_last_word() {
+  const std::lock_guard lock(hearing_);
+  std::array<char, kLongestLastWord> word{};
+  if (heard_.empty()) heard_.assign(word.data(), connection_.receive_some(mutable_bytes_of(word), MSG_DONTWAIT));
+  return heard_;
+}
+
 void Lifeline::await_end() {
-  char first = 0;
-  ssize_t size = 0;
-  do {
-    size = ::recv(socket_.get(), &first, 1, MSG_PEEK);
-  } while (size < 0 && errno == EINTR);
-  if (size >= 0) throw SocketError(0);
-  if (!hooks_.probe) throw SocketError(errno);
+  try {
+    while (hear_last_word().empty()) await(connection_.socket(), POLLIN);
+    throw SocketError(0);
+  } catch (const SocketError& error) {
+    if (error.number() == 0 || !hooks_.probe) throw;
+  }
   for (;;) {
     hooks_.probe();
     std::unique_lock lock(mutex_);
@@ -119,7 +136,8 @@ void Lifeline::wind_up() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [this] { return listener_ != nullptr || closed_; });
   }
-  if (!closed_) listener_.load()->on_failed(reason_);
+  if (closed_) return;
+  numbered_ != nullptr && !at_fault_ ? numbered_->on_broken(reason_) : listener_.load()->on_failed(reason_);
 }
 
 }  // namespace fargpu::transport

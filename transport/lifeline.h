@@ -7,8 +7,8 @@
 #include <string>
 #include <thread>
 
-#include "common/fd.h"
-#include "transport/link.h"
+#include "transport/connection.h"
+#include "transport/numbered.h"
 
 namespace fargpu::transport {
 
@@ -24,15 +24,18 @@ class Lifeline {
     std::function<void()> probe;
   };
 
-  explicit Lifeline(Fd socket) : socket_(std::move(socket)) {}
+  explicit Lifeline(Connection connection) : connection_(std::move(connection)) {}
 
   void watch(Hooks hooks);
   void start(Listener& listener);
-  // Waits for start(). Throws LinkError if the link ends first.
+  // These wait for start(), and throw LinkError if the link ends first.
   Listener& listener();
+  void report_sent(const Write& write);
+  void report_landed(uint32_t number, uint64_t tag, size_t size);
 
   // From any thread, with any lock held. Only the first reason counts, and the peer is told it.
-  void fail(const std::string& reason);
+  void fail(const std::string& reason, bool outage = false);
+  void fail(const std::exception& error);
   // Runs `body`, and fails the link with whatever it throws.
   void guard(const std::function<void()>& body);
   // A thread whose body is guarded.
@@ -47,14 +50,18 @@ class Lifeline {
   }
 
   void close();
-  void abandon() noexcept { socket_.reset(); }
+  void abandon() noexcept { connection_.abandon(); }
 
  private:
   void end(const std::string& reason, const std::string& last_word);  // With mutex_ held.
+  // Throws SocketError, unless the peer has said why it ended the link.
+  std::string hear_last_word();
   void await_end();
   void wind_up();
 
-  Fd socket_;
+  Connection connection_;
+  std::mutex hearing_;  // Guards the receiving, and heard_.
+  std::string heard_;
   Hooks hooks_;
   std::mutex closing_;  // Guards watcher_.
   std::thread watcher_;
@@ -62,9 +69,11 @@ class Lifeline {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::string reason_;  // Constant once ended_ is set.
+  bool at_fault_ = false;  // Whether the reason is a fault that was found here.
   std::atomic<bool> ended_ = false;
   std::atomic<bool> closed_ = false;
   std::atomic<Listener*> listener_ = nullptr;
+  NumberedListener* numbered_ = nullptr;  // The listener, if it is one.
 };
 
 }  // namespace fargpu::transport

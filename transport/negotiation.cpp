@@ -19,13 +19,14 @@ struct Backend {
   const char* name;
   Setup connect;
   Setup accept;
+  const char* under_tls;  // For Traits.
 };
 
 // Best first.
 constexpr std::array kBackends{
-    Backend{TransportChoice::kShm, "shm", shm::connect, shm::accept},
-    Backend{TransportChoice::kVerbs, "verbs", verbs::connect, verbs::accept},
-    Backend{TransportChoice::kTcp, "tcp", tcp::connect, tcp::accept},
+    Backend{TransportChoice::kShm, "shm", shm::connect, shm::accept, ""},
+    Backend{TransportChoice::kVerbs, "verbs", verbs::connect, verbs::accept, ". Only its set-up is encrypted"},
+    Backend{TransportChoice::kTcp, "tcp", tcp::connect, tcp::accept, ". Encrypted with TLS 1.3"},
 };
 
 struct Opening {
@@ -34,15 +35,15 @@ struct Opening {
   uint32_t cores;
 };
 
-enum class End : uint8_t { kClient, kServer };
-
 // Both ends walk the same list and hear each other's refusals, so they stay in step and give the same reasons.
 std::unique_ptr<Link> try_in_turn(End end, TransportChoice choice, Meeting meeting) {
   const bool client = end == End::kClient;
   std::string passed_over;
   for (const Backend& backend : kBackends) {
     if (choice != TransportChoice::kAuto && choice != backend.choice) continue;
+    if (backend.choice == TransportChoice::kShm && !meeting.site.may_share_memory) continue;
     meeting.why = choice == backend.choice ? "it was asked for" : "the best that both ends have" + passed_over;
+    if (meeting.parley.encrypted()) meeting.why += backend.under_tls;
     std::string reason;
     try {
       return (client ? backend.connect : backend.accept)(meeting);
@@ -64,7 +65,7 @@ size_t fewer_cores(const Opening& peer) { return std::clamp<size_t>(peer.cores, 
 
 }  // namespace
 
-std::unique_ptr<Link> connect(Fd first, const SocketSource& dial, const Wishes& wishes) {
+std::unique_ptr<Link> connect(Connection first, const SocketSource& dial, const Wishes& wishes) {
   Parley parley(std::move(first), wishes.site.patience);
   const auto stripes = static_cast<uint32_t>(std::min<size_t>(wishes.stripes, UINT32_MAX));
   parley.say(Opening{static_cast<uint32_t>(wishes.transport), stripes, usable_cores()});
@@ -72,7 +73,7 @@ std::unique_ptr<Link> connect(Fd first, const SocketSource& dial, const Wishes& 
   return try_in_turn(End::kClient, wishes.transport, {parley, dial, wishes.site, stripes, fewer_cores(server)});
 }
 
-std::unique_ptr<Link> accept(Fd first, const SocketSource& admit, const Site& site) {
+std::unique_ptr<Link> accept(Connection first, const SocketSource& admit, const Site& site) {
   Parley parley(std::move(first), site.patience);
   const auto client = parley.hear<Opening>();
   if (client.choice > UINT8_MAX) Parley::reject_nonsense();

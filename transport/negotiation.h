@@ -7,15 +7,15 @@
 #include <optional>
 #include <string>
 
-#include "common/fd.h"
 #include "common/settings.h"
+#include "transport/connection.h"
 #include "transport/link.h"
 
 namespace fargpu::transport {
 
-// Gives one more authenticated, blocking socket to the same peer, or throws Error. The client's dials, and may be
+// Gives one more connection to the same peer, not yet opened, or throws Error. The client's dials, and may be
 // called from several threads at once; the worker's waits for the next one to arrive, in any order.
-using SocketSource = std::function<Fd()>;
+using SocketSource = std::function<Connection()>;
 
 // What one end knows of its own node. The defaults suit most.
 struct Site {
@@ -24,6 +24,7 @@ struct Site {
   std::string gpu_bus_id;                      // As in "0000:3b:00.0". Ports near this device come first.
   std::string shm_directory = "/dev/shm";      // Where the ends meet if their network namespaces differ.
   std::chrono::milliseconds patience{30'000};  // How long negotiation waits for each answer.
+  bool may_share_memory = true;  // Both ends clear it to resume a link, whose regions are in private memory.
 };
 
 struct Wishes {
@@ -33,7 +34,7 @@ struct Wishes {
 };
 
 // Both throw Error, naming the cause.
-std::unique_ptr<Link> connect(Fd first, const SocketSource& dial, const Wishes& wishes);
-std::unique_ptr<Link> accept(Fd first, const SocketSource& admit, const Site& site = {});
+std::unique_ptr<Link> connect(Connection first, const SocketSource& dial, const Wishes& wishes);
+std::unique_ptr<Link> accept(Connection first, const SocketSource& admit, const Site& site = {});
 
 }  // namespace fargpu::transport

@@ -7,8 +7,8 @@ namespace {
 constexpr size_t kLongestReason = 1024;
 }  // namespace
 
-Parley::Parley(Fd socket, std::chrono::milliseconds patience) : socket_(std::move(socket)), patience_(patience) {
-  tune_socket(socket_.get());
+Parley::Parley(Connection socket, std::chrono::milliseconds patience) : socket_(std::move(socket)), patience_(patience) {
+  socket_.open(deadline());
 }
 
 void Parley::decline(const std::string& reason) {
@@ -20,20 +20,20 @@ void Parley::reject_nonsense() {
 }
 
 void Parley::send(Kind kind, Bytes payload) {
-  send_all(socket_.get(), bytes_of(Header{kind, static_cast<uint32_t>(payload.size())}), payload);
+  socket_.send(bytes_of(Header{kind, static_cast<uint32_t>(payload.size())}), payload);
 }
 
 void Parley::receive(MutableBytes message) {
   const auto limit = deadline();
   Header header{};
-  receive_all(socket_.get(), mutable_bytes_of(header), limit);
+  socket_.receive_all(mutable_bytes_of(header), limit);
   if (header.kind == Kind::kRefusal && header.size <= kLongestReason) {
     std::string reason(header.size, ' ');
-    receive_all(socket_.get(), std::as_writable_bytes(std::span(reason)), limit);
+    socket_.receive_all(std::as_writable_bytes(std::span(reason)), limit);
     throw Declined(printable(reason));
   }
   if (header.kind != Kind::kMessage || header.size != message.size()) reject_nonsense();
-  receive_all(socket_.get(), message, limit);
+  socket_.receive_all(message, limit);
 }
 
 }  // namespace fargpu::transport

@@ -3,7 +3,6 @@
 #include <string>
 #include <utility>
 
-#include "common/fd.h"
 #include "transport/negotiation.h"
 #include "transport/socket.h"
 
@@ -24,7 +23,7 @@ class Declined : public Error {
 // The talk on the first socket by which two ends set up a transport. They take turns, with plain structs.
 class Parley {
  public:
-  Parley(Fd socket, std::chrono::milliseconds patience);
+  Parley(Connection socket, std::chrono::milliseconds patience);
 
   template <class T>
   void say(const T& message) {
@@ -41,7 +40,8 @@ class Parley {
   }
 
   // Ends the talk.
-  Fd take_socket() { return std::move(socket_); }
+  Connection take_socket() { return std::move(socket_); }
+  bool encrypted() const { return socket_.encrypted(); }
   Clock::time_point deadline() const { return Clock::now() + patience_; }
 
   [[noreturn]] static void reject_nonsense();
@@ -56,7 +56,7 @@ class Parley {
   void send(Kind kind, Bytes payload);
   void receive(MutableBytes message);
 
-  Fd socket_;
+  Connection socket_;
   std::chrono::milliseconds patience_;
 };
 

@@ -15,6 +15,7 @@ namespace {
 std::string describe_errno(int number) {
   if (number == 0 || number == EPIPE || number == ECONNRESET) return "the other end closed the connection";
   if (number == ETIMEDOUT) return "the other end stopped answering; check its host and the network";
+  if (number == EBADMSG) return "encrypted data was altered on its way; check the network";
   if (number == EFAULT) return "a copy's host memory is not accessible; check its pointer and size";
   return text("the connection failed: {}", errno_text(number));
 }
@@ -25,18 +26,22 @@ iovec piece(Bytes bytes) { return {const_cast<std::byte*>(bytes.data()), bytes.s
 
 }  // namespace
 
-SocketError::SocketError(int number) : Error(describe_errno(number)) {}
+SocketError::SocketError(int number) : Error(describe_errno(number)), number_(number) {}
 
 void tune_socket(int socket) {
   set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
-  // No TCP_USER_TIMEOUT: it also ends a connection whose reader is only paused, as in a debugger.
-  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, 10);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, 5);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, 4);
+  probe_socket(socket, std::chrono::seconds(10), std::chrono::seconds(5), std::chrono::seconds(30));
   // Timeouts left from the handshake would end an idle session.
   const timeval never{};
   for (const int name : {SO_RCVTIMEO, SO_SNDTIMEO}) ::setsockopt(socket, SOL_SOCKET, name, &never, sizeof never);
+}
+
+void probe_socket(int socket, std::chrono::seconds idle, std::chrono::seconds interval, std::chrono::seconds silence) {
+  // No TCP_USER_TIMEOUT: it also ends a connection whose reader is only paused, as in a debugger.
+  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, static_cast<int>(idle.count()));
+  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, static_cast<int>(interval.count()));
+  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, static_cast<int>((silence - idle) / interval));
 }
 
 bool await(int descriptor, short events, std::optional<Clock::time_point> deadline) {

@@ -15,10 +15,17 @@ class SocketError : public Error {
  public:
   // `number` is an errno value, or 0 for an orderly end.
   explicit SocketError(int number);
+
+  int number() const { return number_; }
+
+ private:
+  int number_;
 };
 
 // No delay for small sends, and probes that give up on a silent host after 30 s.
 void tune_socket(int socket);
+// The kernel probes after `idle` and then at each `interval`, and gives up after `silence` in all.
+void probe_socket(int socket, std::chrono::seconds idle, std::chrono::seconds interval, std::chrono::seconds silence);
 
 // Waits for one of poll()'s `events`, or for an error. False if the deadline came first.
 bool await(int descriptor, short events, std::optional<Clock::time_point> deadline = {});

@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 
+#include "transport/connection.h"
 #include "transport/shm/channel.h"
 #include "transport/shm/segment.h"
 
@@ -37,7 +38,7 @@ struct Notice {
 };
 
 struct Parts {
-  Fd lifeline;
+  Connection lifeline;
   Fd socket;  // Unix, for segments.
   std::shared_ptr<const Mapping> rings;
   size_t side;  // 0 for the client, 1 for the server.

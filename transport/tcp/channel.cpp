@@ -9,9 +9,10 @@ namespace fargpu::transport::tcp {
 void SocketChannel::send(Bytes data) {
   lifeline_.check();
   try {
-    send_all(socket(), data);
+    socket_.send(data);
   } catch (const SocketError& error) {
-    lifeline_.raise(error.what());
+    lifeline_.fail(error);
+    lifeline_.raise();
   }
 }
 
@@ -20,12 +21,13 @@ size_t SocketChannel::receive(MutableBytes into, std::chrono::microseconds spin)
   try {
     size_t size = 0;
     const auto arrived = [&] {
-      size = receive_some(socket(), into, MSG_DONTWAIT);
+      size = socket_.receive_some(into, MSG_DONTWAIT);
       return size != 0;
     };
-    return spin.count() > 0 && spinner_.spin(spin, arrived) ? size : receive_some(socket(), into, 0);
+    return spin.count() > 0 && spinner_.spin(spin, arrived) ? size : socket_.receive_some(into, 0);
   } catch (const SocketError& error) {
-    lifeline_.raise(error.what());
+    lifeline_.fail(error);
+    lifeline_.raise();
   }
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "common/fd.h"
 #include "transport/lifeline.h"
 #include "transport/spinner.h"
 
@@ -9,16 +8,16 @@ namespace fargpu::transport::tcp {
 // A channel is a connection of its own, with nothing added to its bytes.
 class SocketChannel final : public Channel {
  public:
-  SocketChannel(Fd socket, Lifeline& lifeline) : socket_(std::move(socket)), lifeline_(lifeline) {}
+  SocketChannel(Connection socket, Lifeline& lifeline) : socket_(std::move(socket)), lifeline_(lifeline) {}
 
   void send(Bytes data) override;
   size_t receive(MutableBytes into, std::chrono::microseconds spin) override;
 
-  int socket() const { return socket_.get(); }
-  void abandon() noexcept { socket_.reset(); }
+  int socket() const { return socket_.socket(); }
+  void abandon() noexcept { socket_.abandon(); }
 
  private:
-  Fd socket_;
+  Connection socket_;
   Lifeline& lifeline_;
   Spinner spinner_;
 };

@@ -43,52 +43,57 @@ class TcpLink final : public BasicLink {
     lifeline().abandon();
     calls_.abandon();
     control_.abandon();
-    for (Fd& rail : rails_) rail.reset();
+    for (Connection& rail : rails_) rail.abandon();
   }
 
  private:
   void launch() {
     senders_.start("fargpu-send", rails_.size());
-    for (const Fd& rail : rails_) {
-      receivers_.push_back(lifeline().spawn("fargpu-receive", [this, socket = rail.get()] {
-        while (!lifeline().ended()) receive_write(socket);
+    for (Connection& rail : rails_) {
+      receivers_.push_back(lifeline().spawn("fargpu-receive", [this, &rail] {
+        while (!lifeline().ended()) receive_write(rail);
       }));
     }
   }
 
   // Whichever rail is free takes the next write, so a slow one gets fewer.
   void post(const Write& write) override {
-    senders_.post([this, write](size_t rail) {
-      const WriteHeader header{region_id(write.target), write.offset, write.source.size(), write.tag};
+    Crew::Job job = [this, write](size_t rail) {
+      const uint64_t size = uint64_t{number_of(write)} << 32 | write.source.size();
+      const WriteHeader header{region_id(write.target), write.offset, size, write.tag};
       {
         const PeerOrdered payload;
-        send_all(rails_[rail].get(), bytes_of(header), write.source);
+        rails_[rail].send(bytes_of(header), write.source);
       }
-      lifeline().listener().on_sent(write.tag);
-    });
+      lifeline().report_sent(write);
+    };
+    // An acknowledgement is one byte, and must not wait for all the bulk data that is queued.
+    senders_.post(std::move(job), write.source.size() == 1);
   }
 
-  void receive_write(int socket) {
+  void receive_write(Connection& rail) {
     WriteHeader header{};
-    receive_all(socket, mutable_bytes_of(header));
+    rail.receive_all(mutable_bytes_of(header));
+    const auto number = static_cast<uint32_t>(header.size >> 32);
+    header.size &= UINT32_MAX;
     if (header.size == 0 || header.size > kMaxWrite) reject_stray_write();
     for (size_t done = 0; done < header.size;) {
-      const size_t size = land_some(socket, header, done);
-      if (size == 0) await(socket, POLLIN);
+      const size_t size = land_some(rail, header, done);
+      if (size == 0) await(rail.socket(), POLLIN);
       done += size;
     }
-    lifeline().listener().on_landed(header.tag, header.size);
+    lifeline().report_landed(number, header.tag, header.size);
   }
 
   // Never blocks, so that destroying the region does not wait for the peer.
-  size_t land_some(int socket, const WriteHeader& header, size_t done) {
+  size_t land_some(Connection& rail, const WriteHeader& header, size_t done) {
     const RegionTable::Hold target(regions(), header.region, header.offset, header.size);
     const PeerOrdered payload;
-    return receive_some(socket, target.bytes().subspan(done), MSG_DONTWAIT);
+    return rail.receive_some(target.bytes().subspan(done), MSG_DONTWAIT);
   }
 
   void halt() {
-    for (const Fd& rail : rails_) ::shutdown(rail.get(), SHUT_RDWR);
+    for (const Connection& rail : rails_) ::shutdown(rail.socket(), SHUT_RDWR);
     const auto channels = {calls_.socket(), control_.socket()};
     for (const int socket : channels) ::shutdown(socket, SHUT_WR);
     senders_.stop();
@@ -102,7 +107,7 @@ class TcpLink final : public BasicLink {
 
   SocketChannel calls_;
   SocketChannel control_;
-  std::vector<Fd> rails_;
+  std::vector<Connection> rails_;
   Crew senders_;
   std::vector<std::thread> receivers_;
 };

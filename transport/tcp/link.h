@@ -4,23 +4,23 @@
 #include <string>
 #include <vector>
 
-#include "common/fd.h"
+#include "transport/connection.h"
 #include "transport/link.h"
 
 namespace fargpu::transport::tcp {
 
 struct Sockets {
-  Fd calls;
-  Fd control;
-  Fd lifeline;
-  std::vector<Fd> rails;
+  Connection calls;
+  Connection control;
+  Connection lifeline;
+  std::vector<Connection> rails;
 };
 
 // Comes before the bytes of each write on a rail.
 struct WriteHeader {
   uint64_t region;
   uint64_t offset;
-  uint64_t size;
+  uint64_t size;  // On a resumable link, the upper half is the write's number.
   uint64_t tag;
 };
 

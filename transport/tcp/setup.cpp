@@ -24,7 +24,7 @@ size_t socket_count(const Meeting& meeting) {
   return kFirstRail + std::min(stripes, kMostStripes);
 }
 
-std::unique_ptr<Link> assemble(const Meeting& meeting, std::vector<Fd> dialled) {
+std::unique_ptr<Link> assemble(const Meeting& meeting, std::vector<Connection> dialled) {
   Sockets sockets{meeting.parley.take_socket(), std::move(dialled[kControl]), std::move(dialled[kLifeline])};
   std::move(dialled.begin() + kFirstRail, dialled.end(), std::back_inserter(sockets.rails));
   return make_link(std::move(sockets), meeting.why);
@@ -33,7 +33,7 @@ std::unique_ptr<Link> assemble(const Meeting& meeting, std::vector<Fd> dialled) 
 }  // namespace
 
 std::unique_ptr<Link> connect(const Meeting& meeting) {
-  std::vector<Fd> sockets(socket_count(meeting));
+  std::vector<Connection> sockets(socket_count(meeting));
   std::vector<std::exception_ptr> errors(sockets.size());
   std::vector<std::thread> diallers;
   for (uint32_t role = 0; role < sockets.size(); ++role) {
@@ -41,8 +41,8 @@ std::unique_ptr<Link> connect(const Meeting& meeting) {
       diallers.push_back(start_thread("fargpu-dial", [&, role] {
         try {
           sockets[role] = meeting.more_sockets();
-          tune_socket(sockets[role].get());
-          send_all(sockets[role].get(), bytes_of(role));
+          sockets[role].open(meeting.parley.deadline());
+          sockets[role].send(bytes_of(role));
         } catch (...) {
           errors[role] = std::current_exception();
         }
@@ -60,12 +60,12 @@ std::unique_ptr<Link> connect(const Meeting& meeting) {
 }
 
 std::unique_ptr<Link> accept(const Meeting& meeting) {
-  std::vector<Fd> sockets(socket_count(meeting));
+  std::vector<Connection> sockets(socket_count(meeting));
   for (size_t admitted = 0; admitted < sockets.size(); ++admitted) {
-    Fd socket = meeting.more_sockets();
-    tune_socket(socket.get());
+    Connection socket = meeting.more_sockets();
+    socket.open(meeting.parley.deadline());
     uint32_t role = 0;
-    receive_all(socket.get(), mutable_bytes_of(role), meeting.parley.deadline());
+    socket.receive_all(mutable_bytes_of(role), meeting.parley.deadline());
     if (role >= sockets.size() || sockets[role]) Parley::reject_nonsense();
     sockets[role] = std::move(socket);
   }

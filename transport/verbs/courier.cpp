@@ -169,7 +169,7 @@ void Courier::retire(RailSet rails) {
     retired_ |= rails;
   }
   if (retired_ == fabric_.all_rails()) {
-    throw LinkError(text("every RDMA rail has failed{}; check the other end's host and the fabric", cause_));
+    throw Outage(text("every RDMA rail has failed{}; check the other end's host and the fabric", cause_));
   }
   Envelope fence{.retired = retired_};
   for (Rail& rail : fabric_.rails()) {

@@ -36,6 +36,7 @@ uint16_t take_slot(SlotSet& free) {
 
 // A key holds the id and then where to write; the address is 0 if the region is not registered.
 RemoteMemory remote_of(const RegionKey& key) {
+  static_assert(sizeof(RemoteMemory) <= (kNumberWord - 1) * sizeof(uint64_t));
   RemoteMemory remote{key.opaque[1]};
   std::memcpy(remote.keys.data(), &key.opaque[2], sizeof remote.keys);
   return remote;
@@ -67,7 +68,7 @@ class RegisteredRegion final : public ListedRegion {
 
 class VerbsLink final : public BasicLink {
  public:
-  VerbsLink(std::unique_ptr<Fabric> fabric, Fd socket, size_t copiers, const std::string& why)
+  VerbsLink(std::unique_ptr<Fabric> fabric, Connection socket, size_t copiers, const std::string& why)
       : BasicLink(
             {.name = "verbs", .why = why, .rails = fabric->rails().size(), .chunk = kChunk, .reaches_devices = true},
             std::move(socket)),
@@ -156,7 +157,7 @@ class VerbsLink final : public BasicLink {
     const auto outgoing = std::make_shared<Outgoing>(Outgoing{write});
     if (auto match = sources_.find(write.source)) outgoing->source = std::move(match->value);
     const std::lock_guard lock(sending_);
-    outgoing->serial = ++serial_;
+    outgoing->serial = number_of(write) != 0 ? number_of(write) : ++serial_;
     if (!cut(outgoing)) waiting_.push_back(outgoing);
   }
 
@@ -220,7 +221,7 @@ class VerbsLink final : public BasicLink {
     outgoing.delivered += size;
     if (outgoing.delivered < outgoing.write.source.size()) return;
     outgoing.source.reset();  // Before the listener can destroy the region, which must revoke its keys.
-    lifeline().listener().on_sent(outgoing.write.tag);
+    lifeline().report_sent(outgoing.write);
   }
 
   void receive(const Manifest& manifest) {
@@ -258,7 +259,7 @@ class VerbsLink final : public BasicLink {
       if (landed < manifest.write_size) return;
       partial_.erase(manifest.serial);
     }
-    lifeline().listener().on_landed(manifest.tag, manifest.write_size);
+    lifeline().report_landed(manifest.serial, manifest.tag, manifest.write_size);
   }
 
   std::unique_ptr<Fabric> fabric_;
@@ -282,7 +283,7 @@ class VerbsLink final : public BasicLink {
 
 }  // namespace
 
-std::unique_ptr<Link> make_link(std::unique_ptr<Fabric> fabric, Fd lifeline, size_t copiers, const std::string& why) {
+std::unique_ptr<Link> make_link(std::unique_ptr<Fabric> fabric, Connection lifeline, size_t copiers, const std::string& why) {
   return std::make_unique<VerbsLink>(std::move(fabric), std::move(lifeline), copiers, why);
 }
 

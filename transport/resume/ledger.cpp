@@ -1,0 +1,181 @@
+#include "transport/resume/ledger.h"
+
+#include <cstring>
+#include <utility>
+
+#include "transport/numbered.h"
+#include "transport/region_table.h"
+
+namespace fargpu::transport::resume {
+namespace {
+
+// A write's number is its kind, above the low bits of its serial.
+constexpr int kSerialBits = 30;
+constexpr uint64_t kSerialMask = (uint64_t{1} << kSerialBits) - 1;
+enum WriteKind : uint8_t { kNoteWrite = 1, kLazyWrite, kPromptWrite };
+
+// A note is its subject, above a channel's position, or above a floor and the serial of one write that has landed.
+constexpr int kSubjectShift = 62;
+constexpr uint64_t kAboutWrites = 2;  // After the two ChannelIds.
+
+// Far more than can overtake one write. It bounds what a peer can make us remember.
+constexpr uint64_t kMostOvertaking = uint64_t{1} << 20;
+
+// With its entry, so that the number of tiny writes is bounded too.
+constexpr size_t cost_of_copy(size_t size) { return size + 256; }
+
+[[noreturn]] void reject_number() { throw LinkError("the other end numbered a write in a way that cannot be"); }
+
+[[noreturn]] void reject_device_memory() {
+  throw LinkError("RDMA has failed, and TCP cannot reach GPU memory in place; FARGPU_GPUDIRECT=no avoids that");
+}
+
+}  // namespace
+
+void Ledger::write(const Write& write) {
+  const size_t size = write.source.size();
+  if (size == 0 || size > kMaxWrite) throw LinkError(text("a write of {} bytes is not allowed", size));
+  if (!fits(write.offset, size, write.target.size)) reject_stray_write();
+  const std::lock_guard lock(mutex_);
+  const uint64_t serial = next_serial_++;
+  Entry& entry = entries_.emplace_hint(entries_.end(), serial, Entry{write})->second;
+  if (carrier_.link == nullptr) return;
+  // An adapter takes a round trip to report a write anyway, and its source may be GPU memory.
+  entry.lazy = !carrier_.link->traits().reaches_devices && size <= kLargestCopied &&
+               copied_ + cost_of_copy(size) <= kMostCopied;
+  if (entry.lazy) copied_ += cost_of_copy(size);
+  post(serial, entry);
+}
+
+void Ledger::acknowledge(ChannelId channel, uint64_t position) {
+  const std::lock_guard lock(mutex_);
+  send_note(static_cast<uint64_t>(channel) << kSubjectShift | position);
+}
+
+void Ledger::on_sent(uint32_t number) {
+  if (number >> kSerialBits == kNoteWrite) return;
+  Tags sent;
+  {
+    const std::lock_guard lock(mutex_);
+    const auto found = entries_.find(own_serial(number));
+    Entry& entry = found->second;
+    entry.in_use = false;
+    if (entry.lazy && !entry.landed && !entry.copy) {
+      const Bytes source = entry.write.source;
+      entry.copy = std::make_unique_for_overwrite<std::byte[]>(source.size());
+      std::memcpy(entry.copy.get(), source.data(), source.size());
+      entry.write.source = {entry.copy.get(), source.size()};
+    }
+    settle(found, sent);
+  }
+  report(sent);
+}
+
+void Ledger::on_landed(uint32_t number, uint64_t tag, size_t size) {
+  const uint32_t kind = number >> kSerialBits;
+  if (kind == kNoteWrite) return on_note(tag);
+  Listener& listener = observer_.listener();
+  {
+    const std::lock_guard lock(mutex_);
+    const uint64_t ahead = (number - floor_) & kSerialMask;
+    if (kind == 0 || ahead > kMostOvertaking || !beyond_.insert(floor_ + ahead).second) reject_number();
+    while (beyond_.erase(floor_) != 0) ++floor_;
+    unacknowledged_ += cost_of_copy(size);
+    if (kind == kPromptWrite || unacknowledged_ >= kMostCopied / 4) {
+      unacknowledged_ = 0;
+      send_note(kAboutWrites << kSubjectShift | (floor_ & kSerialMask) << kSerialBits | (number & kSerialMask));
+    }
+  }
+  listener.on_landed(tag, size);
+}
+
+void Ledger::attach(Carrier carrier, const Receipts& theirs) {
+  Tags sent;
+  {
+    const std::lock_guard lock(mutex_);
+    if (theirs.floor > next_serial_) reject_number();
+    for (auto& [serial, entry] : entries_) entry.in_use = false;
+    mark_landed_before(theirs.floor, sent);
+    for (const uint64_t serial : theirs.beyond) mark_landed(entries_.find(serial), sent);
+    carrier_ = std::move(carrier);
+    for (auto& [serial, entry] : entries_) {
+      if (entry.landed) reject_number();
+      post(serial, entry);
+    }
+  }
+  report(sent);
+}
+
+Receipts Ledger::detach() {
+  const std::lock_guard lock(mutex_);
+  carrier_ = {};
+  unacknowledged_ = 0;
+  return {floor_, {beyond_.begin(), beyond_.end()}};
+}
+
+void Ledger::post(uint64_t serial, Entry& entry) {
+  Write write = entry.write;
+  if (write.target.opaque[kRoundWord] != uint64_t{carrier_.round} + 1) {
+    const auto renewed = carrier_.keys.find(write.target.opaque[kLastingIdWord]);
+    if (renewed == carrier_.keys.end()) reject_stray_write();
+    write.target = renewed->second;
+    if (write.target.opaque[kRoundWord] == kOutOfReach) reject_device_memory();
+  }
+  if (!regions_.reaches(write.source)) reject_device_memory();
+  write.target.opaque[kNumberWord] = uint64_t{entry.lazy ? kLazyWrite : kPromptWrite} << kSerialBits | (serial & kSerialMask);
+  entry.in_use = true;
+  carrier_.link->write(write);
+}
+
+// One that is lost with its carrier is made up for when the ends next meet.
+void Ledger::send_note(uint64_t note) const {
+  if (carrier_.link == nullptr) return;
+  Write write{carrier_.note_source, carrier_.note_target, 0, note};
+  write.target.opaque[kNumberWord] = uint64_t{kNoteWrite} << kSerialBits;
+  carrier_.link->write(write);
+}
+
+uint64_t Ledger::own_serial(uint64_t short_serial) const {
+  const uint64_t behind = (next_serial_ - short_serial) & kSerialMask;
+  if (behind > next_serial_) reject_number();
+  return next_serial_ - behind;
+}
+
+void Ledger::mark_landed(Entries::iterator entry, Tags& sent) {
+  if (entry == entries_.end()) return;
+  entry->second.landed = true;
+  settle(entry, sent);
+}
+
+void Ledger::mark_landed_before(uint64_t floor, Tags& sent) {
+  for (auto entry = entries_.begin(); entry != entries_.end() && entry->first < floor;) mark_landed(entry++, sent);
+}
+
+void Ledger::settle(Entries::iterator entry, Tags& sent) {
+  Entry& state = entry->second;
+  if (state.in_use) return;
+  if ((state.landed || state.copy) && !std::exchange(state.reported, true)) sent.push_back(state.write.tag);
+  if (!state.landed) return;
+  if (state.lazy) copied_ -= cost_of_copy(state.write.source.size());
+  entries_.erase(entry);
+}
+
+void Ledger::on_note(uint64_t note) {
+  const uint64_t subject = note >> kSubjectShift;
+  if (subject < kAboutWrites) {
+    return observer_.on_acknowledged(static_cast<ChannelId>(subject), note ^ (subject << kSubjectShift));
+  }
+  Tags sent;
+  {
+    const std::lock_guard lock(mutex_);
+    mark_landed(entries_.find(own_serial(note)), sent);
+    mark_landed_before(own_serial(note >> kSerialBits), sent);
+  }
+  report(sent);
+}
+
+void Ledger::report(const Tags& sent) {
+  for (const uint64_t tag : sent) observer_.listener().on_sent(tag);
+}
+
+}  // namespace fargpu::transport::resume
