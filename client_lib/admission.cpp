@@ -1,36 +1,81 @@
 #include "client_lib/admission.h"
 
 #include <algorithm>
+#include <utility>
 
+#include "common/log.h"
 #include "common/site_settings.h"
+#include "common/variables.h"
 #include "protocol/admission/errand.h"
 #include "protocol/admission/first_gpu.h"
-#include "transport/negotiation.h"
-#include "transport/socket.h"
+#include "transport/resume/link.h"
 
 namespace fargpu {
+namespace {
+
+transport::Connection connection_of(admission::Dialled& dialled) {
+  return {std::move(dialled.socket), transport::End::kClient, dialled.secret};
+}
+
+transport::resume::Redial redial_with(const std::shared_ptr<const admission::Dialer>& dialer) {
+  return [dialer](uint32_t round) {
+    try {
+      admission::Dialled dialled = dialer->join(round);
+      return connection_of(dialled);
+    } catch (const AdmissionError& error) {
+      if (round != 0 && error.cause() == Refusal::kEnded) throw transport::resume::Gone(error.what());
+      throw;
+    }
+  };
+}
+
+std::shared_ptr<admission::Dialer> dialer_for(const ServerAddress& server, const ClientSettings& settings,
+                                              std::chrono::milliseconds patience, admission::LinkPolicy& policy) {
+  try {
+    policy = client_policy();
+  } catch (const Error& error) {
+    throw AdmissionError(Refusal::kUnreachable, error.what());
+  }
+  return std::make_shared<admission::Dialer>(server, settings.key_file, policy, patience);
+}
+
+}  // namespace
+
+admission::LinkPolicy client_policy() {
+  return {admission::parse_tls(variables::kTls.or_default()),
+          admission::parse_resume(variables::kResume.or_default(), admission::kLongestResume)};
+}
 
 Admitted open_session(const ServerAddress& server, const ClientSettings& settings, const admission::Annex& petition,
                       std::chrono::milliseconds patience, std::chrono::milliseconds wait) {
-  const auto dialer = std::make_shared<admission::Dialer>(
-      server, settings.key_file, admission::LinkPolicy{admission::TlsChoice::kNever, 0}, patience);
+  admission::LinkPolicy policy;
+  const auto dialer = dialer_for(server, settings, patience, policy);
   try {
     const SiteSettings site = client_site();
-    const auto source = std::ranges::find(settings.sources, server, &DeviceSource::server);
-    admission::Dialled first = dialer->open(petition, wait);
-    if (const auto why = first.reply ? first.reply->find_text(admission::kNoGpuField) : std::nullopt) {
+    const transport::Wishes wishes{
+        .transport = settings.transport,
+        .stripes = settings.stripes,
+        .site = {.rdma_devices = site.rdma_devices, .gid_index = site.gid_index, .shm_directory = site.shm_directory}};
+    admission::Dialled dialled = dialer->open(petition, wait);
+    if (const auto why = dialled.reply ? dialled.reply->find_text(admission::kNoGpuField) : std::nullopt) {
       throw AdmissionError(Refusal::kNoGpu, printable(text("the server {} {}", to_string(server), *why)));
     }
+    const auto source = std::ranges::find(settings.sources, server, &DeviceSource::server);
     const int gpu =
-        source != settings.sources.end() && source->gpu ? admission::ordinal_of(first.reply, *source->gpu) : 0;
-    transport::send_all(first.socket.get(), bytes_of(admission::FirstGpu{gpu}));
-    auto link = transport::connect(
-        std::move(first.socket), [&dialer] { return dialer->join().socket; },
-        {.transport = settings.transport,
-         .stripes = settings.stripes,
-         .site = {
-             .rdma_devices = site.rdma_devices, .gid_index = site.gid_index, .shm_directory = site.shm_directory}});
-    return {std::move(link), std::move(first.reply), dialer};
+        source != settings.sources.end() && source->gpu ? admission::ordinal_of(dialled.reply, *source->gpu) : 0;
+    transport::Connection first = connection_of(dialled);
+    first.open(transport::Clock::now() + wishes.site.patience);
+    first.send(bytes_of(admission::FirstGpu{gpu}));
+    auto link =
+        transport::resume::connect(std::move(first), redial_with(dialer), wishes,
+                                   {.time = std::chrono::seconds(dialled.resume_seconds), .peer = to_string(server)});
+    if (!dialled.secret && policy.tls == admission::TlsChoice::kAuto && !dialer->on_loopback() &&
+        link->traits().name == "tcp") {
+      log("traffic to {} is not encrypted, because that server {}, or accept it with FARGPU_TLS=never",
+          to_string(server),
+          dialled.reply ? "has no key or has TLS turned off; change its settings" : "is too old for TLS; upgrade it");
+    }
+    return {std::move(link), std::move(dialled.reply), dialer};
   } catch (const AdmissionError&) {
     throw;
   } catch (const std::exception& error) {

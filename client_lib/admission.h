@@ -19,6 +19,9 @@ struct Admitted {
   std::shared_ptr<const admission::Dialer> dialer;  // Makes invitations to this session.
 };
 
+// FARGPU_TLS and FARGPU_RESUME. Throws Error.
+admission::LinkPolicy client_policy();
+
 // Connects, shakes hands and negotiates a transport; the server starts a worker for the link. Each connection gets
 // `patience` to be made, and as much again for its handshake; the petition's answer may take `wait` longer.
 // Throws AdmissionError and nothing else.

@@ -31,6 +31,8 @@ inline constexpr Variable kLeaseName{"FARGPU_LEASE_NAME", "", "Processes that gi
 inline constexpr Variable kWait{"FARGPU_WAIT", "0", "How long to wait for GPUs that are taken, like 10m"};
 inline constexpr Variable kSpread{"FARGPU_SPREAD", "no",
                                   "Give each MPI rank its part of the servers, or =rotate the list"};
+inline constexpr Variable kTls{"FARGPU_TLS", "auto", "Encrypt TCP: auto (beyond loopback), always or never"};
+inline constexpr Variable kResume{"FARGPU_RESUME", "auto", "The most time for which a broken link is resumed, or no"};
 inline constexpr Variable kReport{"FARGPU_REPORT", "no", "Print calls, bytes and round trips to stderr at exit"};
 inline constexpr Variable kGpuDirect{"FARGPU_GPUDIRECT", "yes", "Let the server's adapter use GPU memory in place"};
 inline constexpr Variable kChunk{"FARGPU_CHUNK", "auto", "Bytes in a piece of a copy"};
@@ -44,7 +46,7 @@ inline constexpr Variable kWindowSize{"FARGPU_WINDOW_SIZE", "2 TiB", "Addresses 
 
 inline constexpr std::array kAll{kServers,    kEmulate, kLocal,       kTransport, kKeyFile, kReport,    kChunk,
                                  kDepth,      kStripes, kRdmaDevices, kGidIndex,  kShmDir,  kGpuDirect, kWindowBase,
-                                 kWindowSize, kLease,   kLeaseName,   kWait,      kSpread};
+                                 kWindowSize, kLease,   kLeaseName,   kWait,      kSpread,  kTls,       kResume};
 
 }  // namespace variables
 

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <grp.h>
-#include <poll.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 
@@ -10,19 +9,18 @@
 #include <cerrno>
 #include <climits>
 #include <csignal>
-#include <cstdlib>
 #include <cstring>
 
 #include "protocol/admission/first_gpu.h"
-#include "server/gpu_place.h"
 #include "server/handover_socket.h"
-#include "transport/negotiation.h"
+#include "server/reception.h"
+#include "transport/resume/link.h"
 
 namespace fargpu {
 namespace {
 
 // A client makes its further connections at once. This only frees the worker of one that has stalled.
-constexpr int kJoinSeconds = 30;
+constexpr std::chrono::seconds kJoinTime{30};
 
 using Text = std::array<char, PATH_MAX>;
 
@@ -60,31 +58,14 @@ struct SocketPacket {
   msghdr message{.msg_iov = &data, .msg_iovlen = 1, .msg_control = control.data(), .msg_controllen = control.size()};
 };
 
-// Gives up as soon as the client closes `first`, which may be -1.
-Fd receive_socket(const Fd& handover, int first) {
-  std::array<pollfd, 2> wanted{{{.fd = handover.get(), .events = POLLIN}, {.fd = first, .events = POLLRDHUP}}};
-  if (TEMP_FAILURE_RETRY(::poll(wanted.data(), wanted.size(), kJoinSeconds * 1000)) <= 0) {
-    throw Error(text("the client did not make all of its connections within {} s", kJoinSeconds));
-  }
-  if (wanted[0].revents == 0) throw Error("the client left while the link was being set up");
-  SocketPacket packet;
-  const ssize_t size = ::recvmsg(handover.get(), &packet.message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
-  if (size <= 0) throw Error("the daemon ended the session while the link was being set up");
-  const cmsghdr* header = CMSG_FIRSTHDR(&packet.message);
-  if (header == nullptr) throw Error("the worker has too many open files; raise fargpud's `ulimit -n`");
-  int socket = -1;
-  std::memcpy(&socket, CMSG_DATA(header), sizeof socket);
-  return Fd(socket);
-}
-
-int receive_first_gpu(const Fd& socket) {
+int receive_first_gpu(transport::Connection& first) {
   admission::FirstGpu gpu;
-  for (MutableBytes rest = mutable_bytes_of(gpu); !rest.empty();) {
-    pollfd wanted{.fd = socket.get(), .events = POLLIN};
-    TEMP_FAILURE_RETRY(::poll(&wanted, 1, kJoinSeconds * 1000));
-    const ssize_t size = ::recv(socket.get(), rest.data(), rest.size(), MSG_DONTWAIT);
-    if (size <= 0) throw Error("the client left or fell silent while the link was being set up");
-    rest = rest.subspan(size);
+  try {
+    const auto deadline = transport::Clock::now() + kJoinTime;
+    first.open(deadline);
+    first.receive_all(mutable_bytes_of(gpu), deadline);
+  } catch (const transport::SocketError& error) {
+    throw Error(text("the client left or fell silent while the link was being set up ({})", error.what()));
   }
   return gpu.ordinal;
 }
@@ -127,6 +108,15 @@ bool send_socket(const Fd& handover, const Fd& socket, const admission::Arrival&
   return ::sendmsg(handover.get(), &packet.message, MSG_NOSIGNAL | MSG_DONTWAIT) > 0;
 }
 
+std::optional<Fd> receive_socket(admission::Arrival& arrival) {
+  SocketPacket packet;
+  if (::recvmsg(kHandoverDescriptor, &packet.message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT) <= 0) return std::nullopt;
+  arrival = packet.arrival;
+  int socket = -1;
+  if (const cmsghdr* header = CMSG_FIRSTHDR(&packet.message)) std::memcpy(&socket, CMSG_DATA(header), sizeof socket);
+  return Fd(socket);
+}
+
 Assignment receive_assignment() {
   AssignmentPacket packet{};
   if (::recv(kHandoverDescriptor, &packet, sizeof packet, MSG_DONTWAIT) != sizeof packet) {
@@ -163,14 +153,12 @@ void drop_rights(const Assignment& assignment) {
 }
 
 std::unique_ptr<transport::Link> accept_link(const Assignment& assignment) {
-  const Fd handover(kHandoverDescriptor);
-  Fd first = receive_socket(handover, -1);
-  const Fd watched(::fcntl(first.get(), F_DUPFD_CLOEXEC, 0));
-  const auto& [devices, gid_index, shm_directory] = assignment.site;
-  const transport::Site site{devices, gid_index,
-                             gpu_bus_id(receive_first_gpu(first), std::getenv("CUDA_VISIBLE_DEVICES")), shm_directory};
+  Reception& reception = Reception::open(assignment);
+  Reception::Line line = reception.await(0, kJoinTime);
+  const transport::Site site = reception.site_near(receive_first_gpu(line.first));
   try {
-    return transport::accept(std::move(first), [&] { return receive_socket(handover, watched.get()); }, site);
+    return transport::resume::accept(std::move(line.first), line.board, site,
+                                     {.time = std::chrono::seconds(line.resume_seconds), .peer = assignment.peer});
   } catch (const Error& error) {
     // The client gives the same reason, and a worker ends without a word when its link does.
     if (assignment.shares_stderr) throw transport::LinkError(error.what());

@@ -68,7 +68,7 @@ class Lifeline {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::string reason_;  // Constant once ended_ is set.
+  std::string reason_;     // Constant once ended_ is set.
   bool at_fault_ = false;  // Whether the reason is a fault that was found here.
   std::atomic<bool> ended_ = false;
   std::atomic<bool> closed_ = false;

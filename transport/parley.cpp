@@ -7,7 +7,8 @@ namespace {
 constexpr size_t kLongestReason = 1024;
 }  // namespace
 
-Parley::Parley(Connection socket, std::chrono::milliseconds patience) : socket_(std::move(socket)), patience_(patience) {
+Parley::Parley(Connection socket, std::chrono::milliseconds patience)
+    : socket_(std::move(socket)), patience_(patience) {
   socket_.open(deadline());
 }
 

@@ -10,8 +10,8 @@
 
 namespace fargpu::transport {
 
-// Holds the connections that have arrived for the server's end of one link. They come in rounds: round 0 makes the link,
-// and each later one is a try to resume it, which supersedes all before it. For any thread.
+// Holds the connections that have arrived for the server's end of one link. They come in rounds: round 0 makes the
+// link, and each later one is a try to resume it, which supersedes all before it. For any thread.
 class Switchboard {
  public:
   // Drops a connection whose round is over.

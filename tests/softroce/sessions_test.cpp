@@ -78,7 +78,7 @@ TEST_F(Sessions, OneRailCarriesAllOfTheData) {
   const Counter down("client0");
   const Counter other("server1");
   EXPECT_THAT(expect_success(start({copies_}, "client0")),
-              HasSubstr("over verbs (it was asked for. Ports: client0:1)"));
+              HasSubstr("over verbs (it was asked for. Only its set-up is encrypted. Ports: client0:1)"));
   EXPECT_GE(up.packets(), kPacketsInARound);
   EXPECT_GE(down.packets(), kPacketsInARound);
   EXPECT_EQ(other.packets(), 0);
@@ -102,6 +102,17 @@ TEST_F(Sessions, TheRailOfTheCallsFailsMidCopy) {
   folder_.write("stop", "");
   expect_success(std::move(program));
   EXPECT_GE(survivor.packets(), kPacketsInARound);
+}
+
+// The daemon's address is on the first rail, so TCP outlives the second.
+TEST_F(Sessions, TcpTakesOverWhenEveryRailFails) {
+  start_daemon();
+  Process program = start({copies_, folder_ / "stop"}, "client1");
+  await_mid_copy(program, "server1");
+  const Fault fault = Fault::port_down(1);
+  folder_.write("stop", "");
+  EXPECT_THAT(expect_success(std::move(program)), HasSubstr("over tcp (it took over from verbs"));
+  EXPECT_TRUE(daemon_->logs("resumed the link"));
 }
 
 TEST_F(Sessions, AKilledWorkerIsNamedAtBothEnds) {

@@ -20,8 +20,9 @@ using test::packets_received;
 
 const Subject kOneRail{"verbs_one_rail", {TransportChoice::kVerbs, 1, {test::kClientPorts}}, {test::kServerPorts}};
 const Subject kTwoRails{"verbs_two_rails", {TransportChoice::kVerbs, 0, {test::kClientPorts}}, {test::kServerPorts}};
+const Subject kWrapped{"verbs_tls_resumable", kTwoRails.wishes, kTwoRails.server_site, {true, kResumable}};
 
-INSTANTIATE_TEST_SUITE_P(, Contract, testing::Values(kOneRail, kTwoRails), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, Contract, testing::Values(kOneRail, kTwoRails, kWrapped), testing::PrintToStringParamName());
 
 LinkPair connected(const Subject& subject) { return LinkPair(subject.wishes, subject.server_site); }
 

@@ -1,13 +1,16 @@
 #include "tests/support/relay.h"
 
+#include <linux/filter.h>
 #include <sys/socket.h>
 
 #include <array>
+#include <cmath>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
 #include <optional>
-#include <vector>
+#include <random>
+#include <utility>
 
 #include "common/thread.h"
 #include "tests/support/sockets.h"
@@ -40,6 +43,7 @@ struct Connection {
   std::array<Lane, 2> lanes;
   int ended_lanes = 0;
   bool is_cut = false;
+  std::array<std::thread, 4> threads;
 };
 
 struct Tally {
@@ -61,24 +65,47 @@ class Relay::Proxy {
     port.shut();
     acceptor_.join();
     cut();
-    for (std::thread& thread : threads_) thread.join();
+    for (Connection& connection : connections) join(connection);
   }
 
   void cut() {
     const std::lock_guard lock(mutex);
-    for (Connection& connection : connections) cut(connection);
+    for (size_t number = joined_; number < connections.size(); ++number) cut(connections[number]);
   }
+
+  void draw_gap() { gap = static_cast<uint64_t>(std::exp2(std::uniform_real_distribution(8.0, 20.0)(random))); }
 
   const Port port;
   std::mutex mutex;  // Guards the tallies, and the connections but for their sockets.
   std::deque<Connection> connections;
   std::array<Tally, 2> tallies;
+  std::mt19937_64 random;
+  size_t cuts_left = 0;
+  uint64_t gap = 0;                     // Until the next random cut.
+  const Connection* cutting = nullptr;  // It carries a random cut, and the next gap starts after that.
 
  private:
-  static void cut(Connection& connection) {
-    connection.is_cut = true;
+  void cut(Connection& connection) {
+    if (std::exchange(connection.is_cut, true)) return;
+    if (cutting == &connection) cutting = nullptr;
     for (const Fd& socket : connection.sockets) ::shutdown(socket.get(), SHUT_RDWR);
     for (Lane& lane : connection.lanes) lane.changed.notify_all();
+  }
+
+  static void join(Connection& connection) {
+    for (std::thread& thread : connection.threads) {
+      if (thread.joinable()) thread.join();
+    }
+  }
+
+  // Thousands of connections would otherwise keep their threads' stacks.
+  void reap(std::unique_lock<std::mutex>& lock) {
+    for (; joined_ < connections.size() && !connections[joined_].sockets[0]; ++joined_) {
+      lock.unlock();
+      join(connections[joined_]);
+      lock.lock();
+      for (Lane& lane : connections[joined_].lanes) lane.pieces.clear();
+    }
   }
 
   void accept() {
@@ -86,6 +113,7 @@ class Relay::Proxy {
       Fd server = dial(server_);
       if (!server) continue;
       std::unique_lock lock(mutex);
+      reap(lock);
       Connection& connection = connections.emplace_back();
       connection.sockets = {std::move(server), std::move(client)};
       lock.unlock();
@@ -95,23 +123,23 @@ class Relay::Proxy {
         ended->sockets = {};
       });
       for (size_t way = 0; way < 2; ++way) {
-        threads_.push_back(start_thread("relay-in", [this, shared, way] { take_in(*shared, way); }));
-        threads_.push_back(start_thread("relay-out", [this, shared, way] { pass_on(*shared, way); }));
+        connection.threads[way] = start_thread("relay-in", [this, shared, way] { take_in(*shared, way); });
+        connection.threads[2 + way] = start_thread("relay-out", [this, shared, way] { pass_on(*shared, way); });
       }
     }
   }
 
   void take_in(Connection& connection, size_t way) {
     Lane& lane = connection.lanes[way];
-    std::vector<char> buffer(kLargestPiece);
+    const auto buffer = std::make_unique_for_overwrite<char[]>(kLargestPiece);
     for (bool more = true; more;) {
-      const ssize_t size = ::recv(connection.sockets[1 - way].get(), buffer.data(), buffer.size(), 0);
-      Piece piece{Clock::now() + options_.delay, std::string(buffer.data(), size > 0 ? size : 0),
+      const ssize_t size = ::recv(connection.sockets[1 - way].get(), buffer.get(), kLargestPiece, 0);
+      Piece piece{Clock::now() + options_.delay, std::string(buffer.get(), size > 0 ? size : 0),
                   size > 0 ? Piece::kMore : Piece::kEnd};
       std::unique_lock lock(mutex);
       lane.changed.wait(lock, [&] { return lane.held < kMostHeld || connection.is_cut; });
       if (connection.is_cut) return;
-      tamper(tallies[way], piece);
+      tamper(connection, tallies[way], piece);
       more = piece.then == Piece::kMore;
       if (options_.record) lane.recorded += piece.data;
       lane.held += piece.data.size();
@@ -120,7 +148,15 @@ class Relay::Proxy {
     }
   }
 
-  static void tamper(Tally& tally, Piece& piece) {
+  void tamper(const Connection& connection, Tally& tally, Piece& piece) {
+    if (cuts_left != 0 && cutting == nullptr && gap < piece.data.size()) {
+      tally.cut_at = tally.bytes + gap;
+      cutting = &connection;
+      --cuts_left;
+      draw_gap();
+    } else if (cuts_left != 0 && cutting == nullptr) {
+      gap -= piece.data.size();
+    }
     if (tally.cut_at && *tally.cut_at <= tally.bytes + piece.data.size()) {
       piece.data.resize(*std::exchange(tally.cut_at, std::nullopt) - tally.bytes);
       piece.then = Piece::kCut;
@@ -158,7 +194,7 @@ class Relay::Proxy {
 
   const ServerAddress server_;
   const RelayOptions options_;
-  std::vector<std::thread> threads_;
+  size_t joined_ = 0;  // Connections before this one have no threads.
   std::thread acceptor_;
 };
 
@@ -190,6 +226,29 @@ void Relay::cut_after(Toward direction, uint64_t more) {
   const std::lock_guard lock(proxy_->mutex);
   Tally& tally = proxy_->tallies[index_of(direction)];
   tally.cut_at = tally.bytes + more;
+}
+
+void Relay::cut_at_random(size_t count, uint64_t seed) {
+  const std::lock_guard lock(proxy_->mutex);
+  proxy_->random.seed(seed);
+  proxy_->cuts_left = count;
+  proxy_->draw_gap();
+}
+
+size_t Relay::random_cuts_left() const {
+  const std::lock_guard lock(proxy_->mutex);
+  return proxy_->cuts_left;
+}
+
+void Relay::silence() {
+  sock_filter drop = BPF_STMT(BPF_RET | BPF_K, 0);
+  const sock_fprog program{1, &drop};
+  const std::lock_guard lock(proxy_->mutex);
+  for (const Connection& connection : proxy_->connections) {
+    for (const Fd& socket : connection.sockets) {
+      ::setsockopt(socket.get(), SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof program);
+    }
+  }
 }
 
 void Relay::corrupt_after(Toward direction, uint64_t more) {

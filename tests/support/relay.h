@@ -33,6 +33,12 @@ class Relay {
   void cut();
   // Ends every open connection once `more` further bytes have passed in that direction.
   void cut_after(Toward direction, uint64_t more);
+  // Does that `count` times, after gaps of 256 bytes to 1 MiB in both directions together. Short gaps are as likely as
+  // long ones, so some cuts fall into the set-up that follows another.
+  void cut_at_random(size_t count, uint64_t seed);
+  size_t random_cuts_left() const;
+  // Makes every open connection drop its packets, keepalive probes included, as when a cable is pulled.
+  void silence();
   // Inverts the byte that follows `more` further bytes in that direction.
   void corrupt_after(Toward direction, uint64_t more);
 

@@ -13,13 +13,17 @@ struct Subject {
   const char* name;
   Wishes wishes;
   Site server_site;
+  Wrapping wrapping;
 
   friend std::ostream& operator<<(std::ostream& out, const Subject& subject) { return out << subject.name; }
 };
 
+// Only a fault, a close or a death ends such a link while a test waits.
+inline const resume::Terms kResumable{std::chrono::minutes(10), std::chrono::milliseconds(100)};
+
 class Contract : public testing::TestWithParam<Subject> {
  protected:
-  static LinkPair connected() { return LinkPair(GetParam().wishes, GetParam().server_site); }
+  static LinkPair connected() { return LinkPair(GetParam().wishes, GetParam().server_site, GetParam().wrapping); }
 };
 
 inline constexpr auto kCalls = ChannelId::kCalls;

@@ -144,7 +144,7 @@ TEST_P(Contract, AfterCloseNoMemoryIsTouched) {
 }
 
 TEST_P(Contract, AKilledPeerFailsTheLinkMidCopy) {
-  const Door door;
+  const Door door(GetParam().wrapping);
   Child peer([&] {
     Recorder events;
     const auto link = door.accept(GetParam().server_site);

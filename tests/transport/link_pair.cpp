@@ -1,5 +1,6 @@
 #include "tests/transport/link_pair.h"
 
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <poll.h>
 #include <sys/prctl.h>
@@ -19,12 +20,27 @@ namespace fargpu::transport {
 namespace {
 
 constexpr std::chrono::seconds kPatience{60};
+constexpr std::chrono::seconds kRedialPatience{1};
 
-sockaddr_in loopback(uint16_t port) { return {AF_INET, port, {htonl(INADDR_LOOPBACK)}}; }
+sockaddr_in loopback(uint16_t port) { return {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}}; }
+
+Fd dial_port(uint16_t port) {
+  Fd socket(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const sockaddr_in address = loopback(port);
+  if (::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {
+    throw SocketError(errno);
+  }
+  return socket;
+}
+
+std::optional<TlsSecret> secret_of(const Wrapping& wrapping) {
+  return wrapping.tls ? std::optional(TlsSecret{1, 2, 3}) : std::nullopt;
+}
 
 }  // namespace
 
-Door::Door() : listener_(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
+Door::Door(Wrapping wrapping)
+    : wrapping_(std::move(wrapping)), listener_(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
   sockaddr_in address = loopback(0);
   socklen_t size = sizeof address;
   auto* raw = reinterpret_cast<sockaddr*>(&address);
@@ -32,29 +48,51 @@ Door::Door() : listener_(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
       ::getsockname(listener_.get(), raw, &size) != 0) {
     throw SocketError(errno);
   }
-  port_ = address.sin_port;
+  dialled_port_ = port_ = ntohs(address.sin_port);
 }
 
-Fd Door::dial() const {
-  Fd socket(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  const sockaddr_in address = loopback(port_);
-  if (::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {
-    throw SocketError(errno);
-  }
-  return socket;
+Door::~Door() {
+  if (!feeder_.joinable()) return;
+  ::shutdown(listener_.get(), SHUT_RDWR);
+  feeder_.join();
 }
+
+Fd Door::dial() const { return dial_port(dialled_port_); }
 
 Fd Door::admit() const {
   if (!await(listener_.get(), POLLIN, Clock::now() + kPatience)) throw SocketError(ETIMEDOUT);
   return Fd(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
 }
 
+// In place of the handshake, a wrapped link's client names the round, and the server repeats it.
 std::unique_ptr<Link> Door::connect(const Wishes& wishes) const {
-  return transport::connect(dial(), [this] { return dial(); }, wishes);
+  if (is_bare()) return transport::connect(dial(), [this] { return dial(); }, wishes);
+  const auto redial = [port = dialled_port_, secret = secret_of(wrapping_)](uint32_t round) {
+    Connection greeting(dial_port(port));
+    tune_socket(greeting.socket());
+    greeting.send(bytes_of(round));
+    greeting.receive_all(mutable_bytes_of(round), Clock::now() + (round == 0 ? kPatience : kRedialPatience));
+    return Connection(Fd(::fcntl(greeting.socket(), F_DUPFD_CLOEXEC, 0)), End::kClient, secret);
+  };
+  return resume::connect(redial(0), redial, wishes, wrapping_.resume);
 }
 
 std::unique_ptr<Link> Door::accept(const Site& site) const {
-  return transport::accept(admit(), [this] { return admit(); }, site);
+  if (is_bare()) return transport::accept(admit(), [this] { return admit(); }, site);
+  const auto board = std::make_shared<Switchboard>();
+  feeder_ = std::thread([this, board] { feed(*board); });
+  return resume::accept(board->take(0, Clock::now() + kPatience), board, site, wrapping_.resume);
+}
+
+void Door::feed(Switchboard& board) const {
+  while (Fd socket{::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
+    error_of([&] {
+      uint32_t round = 0;
+      receive_all(socket.get(), mutable_bytes_of(round), Clock::now() + kPatience);
+      send_all(socket.get(), bytes_of(round));
+      board.add(round, {std::move(socket), End::kServer, secret_of(wrapping_)});
+    });
+  }
 }
 
 void Recorder::on_sent(uint64_t tag) {
@@ -109,8 +147,7 @@ void Recorder::await(std::unique_lock<std::mutex>& lock, const std::function<boo
   changed_.wait_for(lock, kPatience, [&] { return done() || !failures_.empty(); });
 }
 
-LinkPair::LinkPair(const Wishes& wishes, const Site& server_site) {
-  const Door door;
+LinkPair::LinkPair(const Door& door, const Wishes& wishes, const Site& server_site) {
   std::string server_error;
   {
     const std::jthread accepting([&] { server_error = error_of([&] { server = door.accept(server_site); }); });

@@ -8,25 +8,46 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <thread>
 #include <vector>
 
-#include "transport/negotiation.h"
+#include "transport/resume/link.h"
 
 namespace fargpu::transport {
+
+// What a link has on top of its transport.
+struct Wrapping {
+  bool tls = false;
+  resume::Terms resume;
+};
 
 // A listening socket on loopback.
 class Door {
  public:
-  Door();
+  explicit Door(Wrapping wrapping = {});
+  Door(const Door&) = delete;
+  Door& operator=(const Door&) = delete;
+  ~Door();
+
+  uint16_t port() const { return port_; }
+  // Clients then come through this port of loopback, as through a relay.
+  void detour(uint16_t port) { dialled_port_ = port; }
 
   Fd dial() const;
   Fd admit() const;
   std::unique_ptr<Link> connect(const Wishes& wishes) const;
+  // A wrapped link, once only, gets further connections for as long as the door lives.
   std::unique_ptr<Link> accept(const Site& site = {}) const;
 
  private:
+  bool is_bare() const { return !wrapping_.tls && wrapping_.resume.time.count() == 0; }
+  void feed(Switchboard& board) const;
+
+  const Wrapping wrapping_;
   Fd listener_;
   uint16_t port_ = 0;
+  uint16_t dialled_port_ = 0;
+  mutable std::thread feeder_;
 };
 
 // Keeps what a link reports. Each wait gives up after a minute.
@@ -59,7 +80,9 @@ class Recorder final : public Listener {
 
 struct LinkPair {
   // Throws what the client's end threw.
-  explicit LinkPair(const Wishes& wishes, const Site& server_site = {});
+  explicit LinkPair(const Wishes& wishes, const Site& server_site = {}, const Wrapping& wrapping = {})
+      : LinkPair(Door(wrapping), wishes, server_site) {}
+  LinkPair(const Door& door, const Wishes& wishes, const Site& server_site = {});
 
   Recorder client_events;
   Recorder server_events;

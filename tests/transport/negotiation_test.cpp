@@ -12,6 +12,10 @@ using std::chrono_literals::operator""ms;
 
 INSTANTIATE_TEST_SUITE_P(, Contract,
                          testing::Values(Subject{"tcp", {TransportChoice::kTcp, 3}},
+                                         Subject{"tcp_tls", {TransportChoice::kTcp, 2}, {}, {true}},
+                                         Subject{"tcp_resumable", {TransportChoice::kTcp, 2}, {}, {false, kResumable}},
+                                         Subject{
+                                             "tcp_tls_resumable", {TransportChoice::kTcp, 2}, {}, {true, kResumable}},
                                          Subject{"shm", {TransportChoice::kShm, 3}}),
                          testing::PrintToStringParamName());
 

@@ -41,8 +41,8 @@ void Ledger::write(const Write& write) {
   Entry& entry = entries_.emplace_hint(entries_.end(), serial, Entry{write})->second;
   if (carrier_.link == nullptr) return;
   // An adapter takes a round trip to report a write anyway, and its source may be GPU memory.
-  entry.lazy = !carrier_.link->traits().reaches_devices && size <= kLargestCopied &&
-               copied_ + cost_of_copy(size) <= kMostCopied;
+  entry.lazy =
+      !carrier_.link->traits().reaches_devices && size <= kLargestCopied && copied_ + cost_of_copy(size) <= kMostCopied;
   if (entry.lazy) copied_ += cost_of_copy(size);
   post(serial, entry);
 }
@@ -122,7 +122,8 @@ void Ledger::post(uint64_t serial, Entry& entry) {
     if (write.target.opaque[kRoundWord] == kOutOfReach) reject_device_memory();
   }
   if (!regions_.reaches(write.source)) reject_device_memory();
-  write.target.opaque[kNumberWord] = uint64_t{entry.lazy ? kLazyWrite : kPromptWrite} << kSerialBits | (serial & kSerialMask);
+  write.target.opaque[kNumberWord] =
+      uint64_t{entry.lazy ? kLazyWrite : kPromptWrite} << kSerialBits | (serial & kSerialMask);
   entry.in_use = true;
   carrier_.link->write(write);
 }

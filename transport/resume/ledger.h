@@ -20,8 +20,8 @@ struct Receipts {
 
 // Numbers the writes in both directions, and keeps each until the peer has acknowledged it.
 //
-// A large write is acknowledged at once and is sent again from its source, so it is reported sent only then. A small one
-// must not cost a round trip: it is copied once it has left, and acknowledged among others. An acknowledgement is a
+// A large write is acknowledged at once and is sent again from its source, so it is reported sent only then. A small
+// one must not cost a round trip: it is copied once it has left, and acknowledged among others. An acknowledgement is a
 // note, which is a write of one byte whose tag says it all, and so waits for no channel.
 //
 // What breaks the contract throws LinkError. Lock order: this, then Regions, then the carrier's.
@@ -65,8 +65,8 @@ class Ledger {
   struct Entry {
     Write write;
     std::unique_ptr<std::byte[]> copy;
-    bool lazy = false;      // It has room among the copies.
-    bool in_use = false;    // By the carrier.
+    bool lazy = false;    // It has room among the copies.
+    bool in_use = false;  // By the carrier.
     bool landed = false;
     bool reported = false;  // To the listener.
   };

@@ -133,7 +133,8 @@ class ResumableLink final : public Link, private NumberedListener, private Ledge
 
   // Waits for news, and takes in the tether's.
   void sleep(std::optional<Clock::time_point> until) {
-    const int64_t left = until ? std::max<int64_t>(std::chrono::ceil<milliseconds>(*until - Clock::now()).count(), 0) : -1;
+    const int64_t left =
+        until ? std::max<int64_t>(std::chrono::ceil<milliseconds>(*until - Clock::now()).count(), 0) : -1;
     std::array<pollfd, 2> watched{{{bell_.get(), POLLIN, 0}, {tether_.socket(), POLLIN, 0}}};
     ::poll(watched.data(), watched.size(), static_cast<int>(left));
     eventfd_t rings = 0;
@@ -210,8 +211,9 @@ class ResumableLink final : public Link, private NumberedListener, private Ledge
     wishes.transport = verbs ? TransportChoice::kAuto : TransportChoice::kTcp;
     wishes.site.may_share_memory = false;
     wishes.site.patience = std::min(wishes.site.patience, kAttemptPatience);
-    attempt_.emplace([this, wishes, round = round_](Attempt& attempt) { return replace_carrier(attempt, wishes, round); },
-                     [this] { ring(); });
+    attempt_.emplace(
+        [this, wishes, round = round_](Attempt& attempt) { return replace_carrier(attempt, wishes, round); },
+        [this] { ring(); });
   }
 
   // On the attempt's thread.
@@ -326,7 +328,8 @@ std::unique_ptr<Link> connect(Connection first, Redial redial, const Wishes& wis
   std::unique_ptr<Link> link = transport::connect(std::move(first), [&] { return redial(0); }, wishes);
   if (stays_bare(*link, terms)) return link;
   Connection tether = redial(0);
-  return std::make_unique<ResumableLink>(std::move(link), std::move(tether), Approach{std::move(redial), {}, wishes, terms});
+  return std::make_unique<ResumableLink>(std::move(link), std::move(tether),
+                                         Approach{std::move(redial), {}, wishes, terms});
 }
 
 std::unique_ptr<Link> accept(Connection first, const std::shared_ptr<Switchboard>& board, const Site& site,
@@ -341,7 +344,8 @@ std::unique_ptr<Link> accept(Connection first, const std::shared_ptr<Switchboard
     }
     Connection tether = more();
     board->finish(0);
-    return std::make_unique<ResumableLink>(std::move(link), std::move(tether), Approach{{}, board, {.site = site}, terms});
+    return std::make_unique<ResumableLink>(std::move(link), std::move(tether),
+                                           Approach{{}, board, {.site = site}, terms});
   } catch (...) {
     board->close();
     throw;

@@ -283,7 +283,8 @@ class VerbsLink final : public BasicLink {
 
 }  // namespace
 
-std::unique_ptr<Link> make_link(std::unique_ptr<Fabric> fabric, Connection lifeline, size_t copiers, const std::string& why) {
+std::unique_ptr<Link> make_link(std::unique_ptr<Fabric> fabric, Connection lifeline, size_t copiers,
+                                const std::string& why) {
   return std::make_unique<VerbsLink>(std::move(fabric), std::move(lifeline), copiers, why);
 }
 

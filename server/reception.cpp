@@ -1,0 +1,89 @@
+#include "server/reception.h"
+
+#include <poll.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <utility>
+
+#include "common/log.h"
+#include "common/thread.h"
+#include "server/gpu_place.h"
+#include "server/handover_socket.h"
+
+namespace fargpu {
+namespace {
+
+std::atomic<Reception*> the_reception = nullptr;
+
+}  // namespace
+
+Reception& Reception::open(const Assignment& assignment) {
+  auto* reception = new Reception(assignment);
+  the_reception = reception;
+  start_thread("fargpu-arrivals", [reception] { reception->run(); }).detach();
+  return *reception;
+}
+
+Reception& Reception::get() {
+  Reception* reception = the_reception;
+  if (reception == nullptr) throw Error("this worker has no daemon to link it to another");
+  return *reception;
+}
+
+transport::Site Reception::site_near(int gpu) const {
+  const auto& [devices, gid_index, shm_directory] = assignment_.site;
+  return {devices, gid_index, gpu_bus_id(gpu, std::getenv("CUDA_VISIBLE_DEVICES")), shm_directory};
+}
+
+Reception::Line Reception::await(uint64_t guest, std::chrono::milliseconds patience) {
+  std::unique_lock lock(mutex_);
+  const auto arrived = [&] { return lines_.contains(guest) && lines_[guest].first; };
+  changed_.wait_for(lock, patience, [&] { return arrived() || !end_.empty(); });
+  if (arrived()) {
+    Line& line = lines_[guest];
+    return {line.board, std::move(line.first), line.resume_seconds};
+  }
+  if (!end_.empty()) throw Error(end_);
+  throw Error(text("{} did not connect within {} s", guest == 0 ? "the client" : "the other server",
+                   std::chrono::duration<double>(patience).count()));
+}
+
+void Reception::run() {
+  for (;;) {
+    transport::await(kHandoverDescriptor, POLLIN);
+    admission::Arrival arrival;
+    std::optional<Fd> socket = receive_socket(arrival);
+    if (!socket) break;
+    try {
+      if (!*socket) throw Error("the worker has too many open files; raise fargpud's `ulimit -n`");
+      sort(arrival, std::move(*socket));
+    } catch (const std::exception& error) {
+      log("dropped a connection: {}", error.what());
+    }
+  }
+  const std::lock_guard lock(mutex_);
+  end_ = "the daemon ended the session while the link was being set up";
+  for (const auto& [guest, line] : lines_) line.board->close();
+  changed_.notify_all();
+}
+
+void Reception::sort(const admission::Arrival& arrival, Fd socket) {
+  transport::Connection connection(std::move(socket), transport::End::kServer,
+                                   arrival.terms.encrypted != 0 ? std::optional(arrival.secret) : std::nullopt);
+  const std::lock_guard lock(mutex_);
+  // Forgets the guests' links that have ended, and the guests that left before anyone asked for them.
+  std::erase_if(lines_, [](const auto& entry) {
+    const auto& [guest, line] = entry;
+    const bool left = line.first && transport::await(line.first.socket(), POLLRDHUP, transport::Clock::now());
+    return guest != 0 && (left || line.board->closed());
+  });
+  if (const auto line = lines_.find(arrival.guest); line != lines_.end()) {
+    line->second.board->add(arrival.round, std::move(connection));
+  } else if (arrival.round == 0) {
+    lines_[arrival.guest] = {.first = std::move(connection), .resume_seconds = arrival.terms.resume_seconds};
+    changed_.notify_all();
+  }
+}
+
+}  // namespace fargpu

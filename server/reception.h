@@ -1,0 +1,47 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "server/handover.h"
+#include "transport/negotiation.h"
+#include "transport/switchboard.h"
+
+namespace fargpu {
+
+// Takes the connections that the daemon hands over, for as long as the worker lives, and sorts them by link.
+class Reception {
+ public:
+  struct Line {
+    std::shared_ptr<transport::Switchboard> board = std::make_shared<transport::Switchboard>();
+    transport::Connection first;
+    uint32_t resume_seconds = 0;
+  };
+
+  // Once. The reception is never destroyed.
+  static Reception& open(const Assignment& assignment);
+  // Throws Error before open().
+  static Reception& get();
+
+  const admission::LinkPolicy& policy() const { return assignment_.link; }
+  transport::Site site_near(int gpu) const;
+  // Waits for the first connection of an invitation, or with 0 for the client's. Throws Error.
+  Line await(uint64_t guest, std::chrono::milliseconds patience);
+
+ private:
+  explicit Reception(Assignment assignment) : assignment_(std::move(assignment)) {}
+
+  void run();
+  void sort(const admission::Arrival& arrival, Fd socket);
+
+  const Assignment assignment_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::map<uint64_t, Line> lines_;  // `first` is there until await() takes it.
+  std::string end_;                 // Why no more will come.
+};
+
+}  // namespace fargpu
