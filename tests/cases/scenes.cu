@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cassert>
+#include <cstring>
 #include <string>
 
 #include "tests/cases/case.h"
@@ -101,6 +102,34 @@ CASE(copy_until_it_fails) {
   }
   add(device, 1, 1);
   std::printf("copy %d, launch %d, wait %d\n", status, cudaGetLastError(), cudaDeviceSynchronize());
+}
+
+// A launch that is lost or repeated spoils the count, and a piece of a copy the data. It stops once the file STOP
+// exists.
+CASE(count_until_stopped) {
+  constexpr size_t kMostWords = 80000;
+  constexpr char kWords[] = "a secret payload";
+  const int most_rounds = std::getenv("ROUNDS") != nullptr ? number("ROUNDS") : -1;
+  int* counter = on_device(1);
+  int* device = on_device(kMostWords);
+  int* locked = pinned(2 * kMostWords);
+  std::vector<int> pageable(2 * kMostWords);
+  const std::vector<int> data = pattern(2 * kMostWords, 1);
+  for (int round = 0; round != most_rounds && (round < 4 || access(std::getenv("STOP"), F_OK) != 0); ++round) {
+    const size_t words = (kMostWords >> round % 7) - round % 101;
+    int* source = round % 2 == 0 ? locked : pageable.data();
+    std::memcpy(source, &data[round % kMostWords], words * 4);
+    std::memcpy(source + 1, kWords, sizeof kWords);
+    OK(cudaMemcpyAsync(device, source, words * 4, kUp));
+    for (int launch = 0; launch < 5; ++launch) add(counter, 1, 1);
+    add(device, 1, 1);
+    OK(cudaMemcpyAsync(source + kMostWords, device, words * 4, kDown));
+    OK(cudaStreamSynchronize(nullptr));
+    ++source[0];
+    CHECK_EQ(std::memcmp(source, source + kMostWords, words * 4), 0);
+    CHECK_EQ(read_word(counter), 5 * (round + 1));
+    if (round == 0) std::puts("counting");
+  }
 }
 
 CASE(hold_memory_and_fork) {

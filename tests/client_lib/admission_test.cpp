@@ -147,5 +147,52 @@ TEST(Admission, AWorkerDoesNotWaitForAClientThatLeftBetweenConnections) {
   EXPECT_TRUE(daemon.logs("the client left while the link was being set up")) << daemon.log();
 }
 
+TEST(Admission, NamesSettingsOfTlsThatExcludeEachOther) {
+  const StandInTree tree;
+  const std::string key = tree.key();
+  const auto refusal = [](const TestDaemon& daemon, const std::string& key_file, admission::TlsChoice tls) {
+    try {
+      admission::Dialer(daemon.address(), key_file, {tls}, kPatience).open();
+    } catch (const AdmissionError& error) {
+      return std::string(error.what());
+    }
+    return std::string("admitted");
+  };
+  TestDaemon always = tree.daemon({"--key-file", key, "--tls", "always"});
+  EXPECT_THAT(refusal(always, key, admission::TlsChoice::kNever), HasSubstr("the server requires TLS"));
+  EXPECT_THAT(link_to(always.address(), key)->traits().why, HasSubstr("TLS 1.3"));
+  EXPECT_THAT(refusal(tree.daemon({"--key-file", key, "--tls", "never"}), key, admission::TlsChoice::kAlways),
+              HasSubstr("the client requires TLS"));
+  EXPECT_THAT(refusal(tree.daemon(), "", admission::TlsChoice::kAlways), HasSubstr("TLS needs a key"));
+
+  const Port port;
+  const admission::Hello released = admission::make_hello(Key::load(key));
+  const std::jthread server = saying(port, bytes_of(released));
+  EXPECT_THAT([&] { admission::Dialer(port.address(), key, {admission::TlsChoice::kAlways}, kPatience).open(); },
+              testing::ThrowsMessage<AdmissionError>(HasSubstr("too old for TLS")));
+}
+
+TEST(Admission, AnInvitationAdmitsToOneSessionUnderOneNumber) {
+  const StandInTree tree;
+  const std::string key = tree.key();
+  const TestDaemon daemon = tree.daemon({"--key-file", key});
+  const ClientSettings settings{.transport = TransportChoice::kTcp, .key_file = key};
+  const Admitted host = open_session(daemon.address(), settings, {}, kPatience);
+  const Admitted other = open_session(daemon.address(), settings, {}, kPatience);
+  const auto visit = [](const admission::Invitation& invitation) {
+    return admission::Dialer(invitation, {}, kPatience).join();
+  };
+  const admission::Invitation invitation = host.dialer->invite(7);
+  EXPECT_TRUE(visit(invitation).socket);
+
+  admission::Invitation forged = invitation;
+  forged.number = 8;
+  EXPECT_THROW(visit(forged), AdmissionError);
+  forged = invitation;
+  forged.session = other.dialer->invite(7).session;
+  EXPECT_THROW(visit(forged), AdmissionError);
+  EXPECT_THAT(ask(*host.link), HasSubstr("driver="));
+}
+
 }  // namespace
 }  // namespace fargpu::test

@@ -115,11 +115,16 @@ Receipts Ledger::detach() {
 
 void Ledger::post(uint64_t serial, Entry& entry) {
   Write write = entry.write;
-  if (write.target.opaque[kRoundWord] != uint64_t{carrier_.round} + 1) {
+  const uint64_t present = uint64_t{carrier_.round} + 1;
+  if (const uint64_t round = write.target.opaque[kRoundWord]; round != present) {
     const auto renewed = carrier_.keys.find(write.target.opaque[kLastingIdWord]);
-    if (renewed == carrier_.keys.end()) reject_stray_write();
+    if (renewed == carrier_.keys.end()) {
+      // A key that came by another way than this link can be news that the peer has left this carrier.
+      if (round < 2 * kUncarried && (round & ~kUncarried) >= present) return;
+      reject_stray_write();
+    }
     write.target = renewed->second;
-    if (write.target.opaque[kRoundWord] == kOutOfReach) reject_device_memory();
+    if (write.target.opaque[kRoundWord] != present) reject_device_memory();
   }
   if (!regions_.reaches(write.source)) reject_device_memory();
   write.target.opaque[kNumberWord] =

@@ -29,7 +29,7 @@ class Regions::Lasting final : public Region {
 
   RegionKey present_key() const {
     RegionKey key = carried ? carried->key() : RegionKey{memory.size()};
-    key.opaque[kRoundWord] = carried ? uint64_t{owner.round_} + 1 : kOutOfReach;
+    key.opaque[kRoundWord] = (uint64_t{owner.round_} + 1) | (carried ? 0 : kUncarried);
     key.opaque[kLastingIdWord] = id;
     return key;
   }

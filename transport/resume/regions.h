@@ -12,8 +12,8 @@
 
 namespace fargpu::transport::resume {
 
-// Marks, in place of a round, the key of GPU memory that the present transport cannot reach.
-inline constexpr uint64_t kOutOfReach = UINT64_MAX;
+// Beside the round in a key: that round's carrier does not have the region, because it has ended or cannot reach it.
+inline constexpr uint64_t kUncarried = uint64_t{1} << 33;
 
 // Regions that outlive the link that carries them: each is exposed again on the next. A key is that of the round in
 // which it was asked for, with that round and a lasting id added. The peer looks an older one up by the id.

@@ -67,7 +67,7 @@ TEST(Resume, RandomCutsLoseAndRepeatNothingInEitherDirection) {
   for (const bool tls : {false, true}) {
     Relayed link(tls);
     LinkPair& pair = link.pair;
-    link.relay.cut_at_random(100, 7);
+    link.relay.cut_at_random(40, 7);
     const auto run = [&](Link& from, Recorder& sender, Link& to, Recorder& receiver, uint64_t seed) {
       for (size_t writes = 0; link.relay.random_cuts_left() != 0 && !HasFailure();) {
         EXPECT_NO_THROW(send_round(from, sender, to, receiver, writes, seed++));

@@ -1,0 +1,114 @@
+// Sessions over links that are encrypted, cut and silenced.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "protocol/admission/key.h"
+#include "tests/session/client.h"
+#include "tests/support/relay.h"
+
+namespace fargpu::test {
+namespace {
+
+using testing::HasSubstr;
+
+// A client that checks each launch and copy until it is told to stop, behind a relay.
+class Counting {
+ public:
+  explicit Counting(const Environment& changes, const std::string& resume = "60", const RelayOptions& options = {})
+      : daemon({"--emulate", "--key-file", key_, "--resume", resume}),
+        relay(daemon.address(), options),
+        client(scene("count_until_stopped"), environment(changes)) {
+    EXPECT_TRUE(client.prints("counting")) << client.err();
+  }
+
+  // Returns the client's stderr.
+  std::string expect_right_count() {
+    folder_.write("stop", "");
+    const Outcome outcome = client.wait();
+    EXPECT_EQ(outcome.out, "counting\npassed\n") << outcome.err << daemon.log();
+    return outcome.err;
+  }
+
+  size_t resumptions() const {
+    return std::ranges::count_if(lines_of(daemon.log()), [](const std::string& line) {
+      return line.find("resumed the link") != std::string::npos;
+    });
+  }
+
+ private:
+  Environment environment(Environment changes) const {
+    // Pieces on both sides of the size up to which the link keeps a copy.
+    changes.insert(
+        {{"FARGPU_KEY_FILE", key_}, {"FARGPU_CHUNK", "272k"}, {"FARGPU_STRIPES", "1"}, {"STOP", folder_ / "stop"}});
+    return client_of(to_string(relay.address()), changes);
+  }
+
+  const TempFolder folder_;
+  const std::string key_ = folder_.write("key", Key::generate());
+
+ public:
+  TestDaemon daemon;
+  Relay relay;
+  Process client;
+};
+
+class CutLink : public testing::TestWithParam<const char*> {};
+
+TEST_P(CutLink, AThousandCutsLoseAndRepeatNothing) {
+  Counting session(Environment{{"FARGPU_TLS", GetParam()}});
+  session.relay.cut_at_random(1000, 6);
+  EXPECT_TRUE(eventually([&] { return session.relay.random_cuts_left() == 0 || !session.client.running(); },
+                         std::chrono::seconds(110)));
+  EXPECT_EQ(session.expect_right_count(), "");
+  // The other cuts fell into the tries to resume.
+  EXPECT_GT(session.resumptions(), 300);
+  EXPECT_TRUE(session.daemon.logs("exited with status 0"));
+}
+
+INSTANTIATE_TEST_SUITE_P(Tls, CutLink, testing::Values("never", "always"));
+
+TEST(BrokenLink, EndsTheSessionIfTheClientHasResumingOff) {
+  Counting session(Environment{{"FARGPU_RESUME", "no"}});
+  session.relay.cut();
+  EXPECT_THAT(session.client.wait().err, HasSubstr("lost the connection"));
+  EXPECT_EQ(session.resumptions(), 0);
+}
+
+// Each of the three waits for some seconds, so they wait together.
+TEST(Heartbeats, FindASilentPathAndASilentPeerAndSpareAStoppedClient) {
+  Counting stopped({}, "1");
+  stopped.client.kill(SIGSTOP);
+  Counting vanished({}, "1");
+  vanished.client.kill(SIGSTOP);
+  Counting rerouted({}, "20");
+  vanished.relay.silence();
+  rerouted.relay.silence();
+
+  EXPECT_TRUE(eventually([&] { return vanished.daemon.workers().empty(); }));
+  EXPECT_TRUE(rerouted.daemon.logs("resumed the link"));
+  rerouted.expect_right_count();
+  stopped.client.kill(SIGCONT);
+  stopped.expect_right_count();
+  EXPECT_EQ(stopped.resumptions(), 0);
+}
+
+TEST(Encryption, ARecordingHoldsNoneOfThePayload) {
+  for (const bool tls : {false, true}) {
+    Counting session({{"FARGPU_TLS", tls ? "always" : "auto"}, {"FARGPU_REPORT", "1"}, {"ROUNDS", "4"}}, "60",
+                     {.record = true});
+    EXPECT_EQ(session.expect_right_count().find("Encrypted with TLS 1.3") != std::string::npos, tls);
+    for (const Toward direction : {Toward::kServer, Toward::kClient}) {
+      std::string seen;
+      for (size_t connection = 0; connection < session.relay.connections(); ++connection) {
+        seen += session.relay.recorded(direction, connection);
+      }
+      EXPECT_EQ(seen.find("a secret payload") == std::string::npos, tls);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace fargpu::test
