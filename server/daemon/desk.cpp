@@ -137,7 +137,10 @@ Decision Desk::open_session(const TenantPtr& tenant, const Errand& errand, bool 
   Placement placement{tenant, wants_whole(errand) ? open_to_it : errand.gpus, {}, errand.window_top};
   if (may_rotate && !watches) placement.rotation = rotation(*tenant, placement.gpus);
   lease.gpus = watches ? 0 : placement.gpus;
-  lease.exclusive = !watches && (lease.exclusive || held);
+  const bool joins_exclusive = held || std::ranges::any_of(sessions_.all(), [&](const Session& each) {
+                                 return each.lease.exclusive && each.lease.is_part_of(lease);
+                               });
+  lease.exclusive = !watches && (lease.exclusive || joins_exclusive);
   if ((denied_to(lease) & lease.gpus) != 0) return refuse_leased(lease, open_to_it, errand);
   const Session* spare = sessions_.spare();
   if (spare != nullptr && !(spare->role == Session::Role::kSpare && spare->placement == placement)) {

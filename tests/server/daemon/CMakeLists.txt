@@ -1,3 +1,9 @@
 add_subdirectory(stand_in)
 
-fargpu_test(daemon_test SOURCES daemon_test.cpp USES fargpu_stand_in)
+fargpu_test(daemon_test SOURCES daemon_test.cpp tenants_test.cpp USES fargpu_stand_in nlohmann_json::nlohmann_json)
+target_compile_definitions(daemon_test PRIVATE FARGPU_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+
+fargpu_test(busy_node_test
+  SOURCES node_test.cpp ${PROJECT_SOURCE_DIR}/tests/session/client.cpp
+  USES fargpu_test_support fargpu_client_admission fargpu_protocol)
+add_dependencies(busy_node_test case_programs fargpud fargpu_emulator fargpu_tool fargpu_worker)

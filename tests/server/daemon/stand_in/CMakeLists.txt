@@ -1,6 +1,6 @@
 # What the daemon and the launcher start, reduced to what their tests need to see.
 add_executable(stand_in_worker worker.cpp)
-target_link_libraries(stand_in_worker PRIVATE fargpu_handover)
+target_link_libraries(stand_in_worker PRIVATE fargpu_handover fargpu_tenancy)
 
 # It is loaded into the system's programs, which have no sanitizer runtime.
 add_library(stand_in_library SHARED library.c)

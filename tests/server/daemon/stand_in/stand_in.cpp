@@ -25,9 +25,9 @@ std::unique_ptr<transport::Link> link_to(const ServerAddress& server, const std:
   return open_link(server, {.transport = TransportChoice::kTcp, .key_file = key_file, .stripes = 2}, kPatience);
 }
 
-std::string ask(transport::Link& link) {
+std::string ask(transport::Link& link, char question) {
   transport::Channel& calls = link.channel(transport::ChannelId::kCalls);
-  calls.send(bytes_of('?'));
+  calls.send(bytes_of(question));
   std::string line;
   for (char letter = 0; calls.receive(mutable_bytes_of(letter), {}) > 0 && letter != '\n';) line += letter;
   return line;

@@ -30,8 +30,9 @@ class StandInTree {
 // Over TCP, with two stripes.
 std::unique_ptr<transport::Link> link_to(const ServerAddress& server, const std::string& key_file = {});
 
-// The stand-in worker's line about its assignment.
-std::string ask(transport::Link& link);
+// The stand-in worker's line about its assignment. At '+' it first enters 1,000 bytes on its first GPU, and 10 pinned
+// ones, in the ledger.
+std::string ask(transport::Link& link, char question = '?');
 
 // As /proc has them.
 Environment environment_of(pid_t pid);

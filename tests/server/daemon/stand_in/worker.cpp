@@ -1,23 +1,36 @@
 // Takes a session over as the real worker does, and answers each byte with a line about its assignment.
 #include <fcntl.h>
 
+#include <cstdlib>
+
 #include "common/fd.h"
 #include "common/log.h"
 #include "server/handover.h"
+#include "server/ledger.h"
 
 int main() {
   using namespace fargpu;
   try {
     const Assignment assignment = receive_assignment();
+    enter_tenancy(assignment.tenancy);
     drop_rights(assignment);
     const bool wrote = !assignment.cache_dir.empty() &&
                        Fd(::open((assignment.cache_dir + "/image").c_str(), O_WRONLY | O_CREAT, 0600));
-    const std::string line = text("driver={} cache={} bytes={} peer={}\n", assignment.driver,
-                                  wrote ? "written" : "none", assignment.cache_bytes, assignment.peer);
+    const std::string start = text("driver={} cache={} bytes={} peer={}", assignment.driver, wrote ? "written" : "none",
+                                   assignment.cache_bytes, assignment.peer);
     const std::unique_ptr<transport::Link> link = accept_link(assignment);
     transport::Channel& calls = link->channel(transport::ChannelId::kCalls);
     try {
       for (char question = 0; calls.receive(mutable_bytes_of(question), {}) > 0;) {
+        const int gpu = own_tenancy().gpu_of(0);
+        if (question == '+') own_slot().device[gpu] += 1000;
+        if (question == '+') own_slot().pinned += 10;
+        const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+        const Ledger& ledger = own_ledger();
+        const std::string line =
+            text("{} visible={} limit={} pinned_limit={} held={} pinned={} secret={}\n", start,
+                 visible != nullptr ? visible : "all", ledger.memory_limit.load(), ledger.pinned_limit.load(),
+                 ledger.device_bytes(gpu), ledger.pinned_bytes(), to_hex(own_tenancy().secret));
         calls.send(std::as_bytes(std::span(line)));
       }
     } catch (const transport::LinkError&) {

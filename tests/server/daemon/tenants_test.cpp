@@ -1,0 +1,407 @@
+// Settings, tenants, leases and the daemon's reports, with the stand-in worker.
+#include <gmock/gmock.h>
+#include <pwd.h>
+#include <sched.h>
+
+#include <csignal>
+#include <fstream>
+#include <future>
+#include <nlohmann/json.hpp>
+#include <sstream>
+
+#include "client_lib/leasing.h"
+#include "common/duration.h"
+#include "common/server_list.h"
+#include "server/daemon/settings.h"
+#include "tests/server/daemon/stand_in/stand_in.h"
+#include "tests/support/sockets.h"
+
+namespace fargpu::test {
+namespace {
+
+using admission::Errand;
+using nlohmann::json;
+using testing::AllOf;
+using testing::HasSubstr;
+using testing::Not;
+
+struct Wanted {
+  std::string gpus;  // As in "0,2". Empty for all.
+  bool exclusive = false;
+  std::string name;
+  std::chrono::milliseconds wait{0};
+};
+
+class Tenancies : public testing::Test {
+ protected:
+  Tenancies() {
+    for (const char* name : {"ann", "bob", "root"}) folder_.write(text("{}.key", name), Key::generate());
+  }
+
+  std::string key(const std::string& tenant) const { return folder_ / (tenant + ".key"); }
+  std::string write(const std::string& content) const {
+    std::ofstream(folder_ / "fargpud.toml") << content;
+    return folder_ / "fargpud.toml";
+  }
+  static std::string tenants(const std::string& ann = "", const std::string& bob = "") {
+    return text(
+        "[tenants.ann]\nkey_file = 'ann.key'\n{}\n[tenants.bob]\nkey_file = 'bob.key'\n{}\n"
+        "[tenants.root]\nkey_file = 'root.key'\noperator = true\n",
+        ann, bob);
+  }
+  TestDaemon& start(const std::string& content) {
+    return daemon_.emplace(std::vector<std::string>{"--emulate=4", "--config", write(content)}, Environment{},
+                           tree_ / "bin/fargpud");
+  }
+  // Returns what the daemon logs of it.
+  std::string reload(const std::string& content) {
+    const size_t before = daemon_->log().size();
+    write(content);
+    daemon_->process().kill(SIGHUP);
+    EXPECT_TRUE(eventually([&] { return daemon_->log().find(" settings", before) != std::string::npos; }));
+    return daemon_->log().substr(before);
+  }
+  Outcome check(const std::string& content, const std::string& flag = "--check") const {
+    return run({tree_ / "bin/fargpud", "--check", "--emulate=4", "--config", write(content), flag});
+  }
+
+  std::string server() const { return to_string(daemon_->address()); }
+  std::unique_ptr<transport::Link> open(const std::string& tenant, const Wanted& wanted = {}) const {
+    ClientSettings settings{.transport = TransportChoice::kTcp, .key_file = key(tenant), .stripes = 1};
+    for (size_t i = 0; i < wanted.gpus.size(); i += 2)
+      settings.sources.push_back({daemon_->address(), wanted.gpus[i] - '0'});
+    Errand errand = make_errand(Errand::kCompute, daemon_->address(), settings.sources, wanted.name);
+    if (wanted.exclusive) errand.flags |= Errand::kExclusive;
+    errand.wait_ms = wanted.wait.count();
+    return open_session(daemon_->address(), settings, admission::Annex().put(admission::kErrandField, errand),
+                        kPatience)
+        .link;
+  }
+  std::string refusal(const std::string& tenant, const Wanted& wanted = {}) const {
+    try {
+      open(tenant, wanted);
+      return "admitted";
+    } catch (const AdmissionError& error) {
+      return error.what();
+    }
+  }
+  Outcome tool(const std::string& tenant, std::vector<std::string> words) const {
+    words.insert(words.begin(), tree_ / "bin/fargpu");
+    return run(words, {{"FARGPU_SERVERS", server()}, {"FARGPU_KEY_FILE", key(tenant)}});
+  }
+  json status(const std::string& tenant) const {
+    return json::parse(tool(tenant, {"status", "--json"}).out)["servers"][0];
+  }
+
+  const StandInTree tree_;
+  const TempFolder folder_;
+  std::optional<TestDaemon> daemon_;
+};
+
+TEST(Durations, AreReadAsPeopleTypeThem) {
+  const std::pair<const char*, int64_t> typed[] = {{"90", 90'000},          {" 10m ", 600'000},
+                                                   {"10 Min", 600'000},     {"1.5 hours", 5'400'000},
+                                                   {"1h 30m", 5'400'000},   {"1h30m5s", 5'405'000},
+                                                   {"01:30:00", 5'400'000}, {"250ms", 250},
+                                                   {"2 days", 172'800'000}, {"0", 0}};
+  for (const auto& [words, milliseconds] : typed) EXPECT_EQ(parse_duration(Input("T", words)).count(), milliseconds);
+  for (const char* words : {"", "10:00", "1h 30", "-5", "1,5h", "m", "nan", "inf", "5 months", "21d"}) {
+    EXPECT_THROW(parse_duration(Input("T", words)), Error) << words;
+  }
+}
+
+TEST(DaemonSettings, AreAllInTheManual) {
+  const std::string manual = read_file(FARGPU_SOURCE_DIR "/docs/settings.md");
+  for (const daemon::Setting& setting : daemon::setting::kAll)
+    EXPECT_THAT(manual, HasSubstr(text("| `{}", setting.flag)));
+}
+
+TEST_F(Tenancies, AFileIsReadAsPeopleWriteItAndAFlagBeatsIt) {
+  const std::string file =
+      "\xef\xbb\xbfversion = 1\r\nMemory-Limit = ' 1.5 GB'\r\ndrain_timeout = 00:10:00\r\npinned_limit = '256 "
+      "MiB'\r\n" +
+      tenants("gpus = [3, 0]\nmax_clients = '7'\noperator = 'no'", "gpus = '0 - 1; 3'\nmemory_limit = 'None'");
+  const Outcome outcome = check(file);
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_THAT(outcome.out, AllOf(HasSubstr("gpus 0,3, max_clients 7, memory_limit 1536 MiB, pinned_limit 256 MiB\n"),
+                                 HasSubstr("gpus 0,1,3, max_clients 256, memory_limit none,")));
+  EXPECT_THAT(check(file, "--memory-limit=8g").out,
+              AllOf(HasSubstr("max_clients 7, memory_limit 8192 MiB"), HasSubstr("memory_limit none")));
+}
+
+TEST_F(Tenancies, AFaultInTheFileIsNamedWithItsLine) {
+  const std::pair<std::string, const char*> faults[] = {
+      {"\nmemory_limt = '8g'", ":2: \"memory_limt\" is not a setting; use listen,"},
+      {"\n\nmemory_limit = 8g", ":3: "},
+      {"memory_limit = 'lots'", ":1: memory_limit is \"lots\": not a size"},
+      {"memory_limit = 8", "give a unit"},
+      {"spare = true\nSpare = false", ":2: \"Spare\" is set twice"},
+      {"future = 1\nversion = 2", ":2: version is \"2\": this fargpud reads version 1"},
+      {"gpus = [0]", ":1: \"gpus\" is a tenant's setting"},
+      {"[[tenants]]\nname = 'ann'", ":1: \"tenants\" holds a table for each tenant"},
+      {"[tenants.ann]", ":1: the tenant is \"ann\": it has no key_file"},
+      {"[tenants.ann]\nkey_file = 'absent'", ":2: key_file: the key file"},
+      {tenants("listen = 'localhost'"), ":3: \"listen\" is a setting of the whole daemon"},
+      {tenants("gpus = [4]"), ":3: gpus is \"4\": the daemon has 4 GPUs"},
+      {tenants("gpus = [0.5]"), "not a list of GPUs"},
+      {tenants("gpus = []"), "it names no GPU"},
+      {tenants("user = 'no such user'"), ":3: user is \"no such user\""},
+      {"key_file = 'bob.key'\n" + tenants(), "the tenant default has the same key"}};
+  for (const auto& [content, words] : faults) {
+    const Outcome outcome = check(content);
+    EXPECT_EQ(outcome.status, 2) << content;
+    EXPECT_THAT(outcome.err, AllOf(HasSubstr("fargpud.toml:"), HasSubstr(words)));
+    EXPECT_EQ(outcome.err.find('\n'), outcome.err.size() - 1) << outcome.err;
+  }
+}
+
+TEST_F(Tenancies, EachHasItsOwnGpusLimitsLedgerAndSecret) {
+  start("memory_limit = '2m'\n" + tenants("gpus = [1, 3]\nmax_clients = 2", "pinned_limit = '3m'"));
+  auto first = open("ann");
+  const auto second = open("ann", {"3"});
+  const auto other = open("bob");
+  EXPECT_THAT(ask(*first, '+'), HasSubstr("visible=1,3 limit=2097152 pinned_limit=0 held=1000 pinned=10 "));
+  EXPECT_THAT(ask(*second, '+'), HasSubstr("visible=3 limit=2097152 pinned_limit=0 held=1000 pinned=20 "));
+  EXPECT_THAT(ask(*other), HasSubstr("visible=all limit=2097152 pinned_limit=3145728 held=0 pinned=0 "));
+  const auto secret = [](const std::string& line) { return line.substr(line.find("secret=")); };
+  EXPECT_EQ(secret(ask(*first)), secret(ask(*second)));
+  EXPECT_NE(secret(ask(*first)), secret(ask(*other)));
+  for (const pid_t worker : daemon_->workers()) {
+    EXPECT_THAT(run({"ls", "-l", text("/proc/{}/fd", worker)}).out, Not(HasSubstr("fargpu-ledger")));
+    EXPECT_EQ(run({"grep", "-c", "fargpu-ledger", text("/proc/{}/maps", worker)}).out, "1\n");
+  }
+  EXPECT_THAT(refusal("ann"), HasSubstr("all 2 clients that it admits of the tenant ann"));
+  EXPECT_THAT(refusal("ann", {"0"}), HasSubstr("does not give GPU 0 to this key, only GPU 1,3"));
+
+  kill(status("ann")["clients"][0]["worker"].get<pid_t>(), SIGKILL);
+  ASSERT_TRUE(daemon_->logs("signal 9"));
+  EXPECT_THAT(ask(*second), HasSubstr("pinned=10 "));
+  // One that knows nothing of errands.
+  EXPECT_THAT(ask(*link_to(daemon_->address(), key("ann"))),
+              HasSubstr("visible=1,3 limit=2097152 pinned_limit=0 held=0 "));
+}
+
+TEST_F(Tenancies, EachRunsAsItsOwnUser) {
+  if (geteuid() != 0) GTEST_SKIP() << "needs root";
+  start(tenants("user = 'nobody'", "user = 'daemon'"));
+  for (const auto& [tenant, user] : {std::pair{"ann", "nobody"}, {"bob", "daemon"}}) {
+    const auto link = open(tenant);
+    EXPECT_THAT(ask(*link), HasSubstr("cache=written"));
+    const pid_t worker = status(tenant)["clients"][0]["worker"];
+    EXPECT_EQ(status_field(worker, "Uid"), text("{0}\t{0}\t{0}\t{0}", getpwnam(user)->pw_uid));
+  }
+}
+
+TEST_F(Tenancies, ATokenIsOfNoUseToAnotherTenant) {
+  start(tenants());
+  const auto shake_hands = [&](const std::string& tenant, const admission::Token& token, const Fd& socket) {
+    const Key own = Key::load(key(tenant));
+    const admission::Hello ours = admission::make_hello(own);
+    admission::Hello theirs;
+    admission::Verdict verdict;
+    EXPECT_TRUE(send_all(socket, bytes_of(ours)) && receive_all(socket, mutable_bytes_of(theirs)) &&
+                send_all(socket, bytes_of(admission::Transcript(own, ours, theirs).request(token))) &&
+                receive_all(socket, mutable_bytes_of(verdict)));
+    return verdict;
+  };
+  const Fd first = dial(daemon_->address());
+  const admission::Token token = shake_hands("ann", {}, first).session;
+  EXPECT_EQ(shake_hands("bob", token, dial(daemon_->address())).answer, admission::Answer::kNoSession);
+  EXPECT_EQ(shake_hands("root", token, dial(daemon_->address())).answer, admission::Answer::kNoSession);
+  EXPECT_EQ(shake_hands("ann", token, dial(daemon_->address())).answer, admission::Answer::kAdmitted);
+}
+
+TEST_F(Tenancies, AReloadChangesKeysAndLimitsAndABadFileNothing) {
+  start(tenants("memory_limit = '1m'"));
+  const auto running = open("ann");
+  ask(*running, '+');
+  for (const std::string& bad :
+       {tenants("memory_limit = '2m'", "gpus = 9"), "log_format = 'json'\n" + tenants(), std::string()}) {
+    EXPECT_THAT(reload(bad), HasSubstr("kept the old settings: "));
+    EXPECT_THAT(ask(*running), HasSubstr(" limit=1048576 "));
+    EXPECT_EQ(refusal("bob"), "admitted");
+  }
+  folder_.write("new.key", Key::generate());
+  EXPECT_THAT(reload("[tenants.ann]\nkey_file = 'new.key'\nmemory_limit = '2m'"), HasSubstr("reloaded"));
+  EXPECT_THAT(ask(*running), HasSubstr(" limit=2097152 "));
+  EXPECT_THAT(ask(*open("new")), HasSubstr(" held=1000 "));
+  EXPECT_THAT(refusal("ann"), HasSubstr("refused the key"));
+  EXPECT_THAT(refusal("bob"), HasSubstr("refused the key"));
+}
+
+TEST_F(Tenancies, SigtermWaitsForTheLastClientAndASecondSignalDoesNot) {
+  for (const bool patient : {true, false}) {
+    start("drain_timeout = '1 hour'\n" + tenants());
+    auto link = open("ann");
+    daemon_->process().kill(SIGTERM);
+    ASSERT_TRUE(daemon_->logs("once 1 clients have finished"));
+    EXPECT_THAT(refusal("bob"), HasSubstr("shutting down"));
+    EXPECT_THAT(ask(*link), HasSubstr("driver="));
+    EXPECT_EQ(status("ann")["draining"], true);
+    patient ? link.reset() : daemon_->process().kill(SIGTERM);
+    EXPECT_EQ(daemon_->process().wait().status, 0);
+    EXPECT_THAT(daemon_->log(), HasSubstr(patient ? "exited with status 0" : "stopped with the daemon"));
+  }
+}
+
+TEST_F(Tenancies, AnExclusiveLeaseAdmitsOnlyItsOwnJobAndOthersMayWait) {
+  start(tenants());
+  auto holder = open("ann", {"0,1", true, "job"});
+  auto member = open("ann", {"1", false, "job"});
+  const auto beside = open("bob", {"2"});
+  // Side by side, since each is given a second in case the holder is ending.
+  const auto later = [&](const char* tenant, const Wanted& wanted) {
+    return std::async(std::launch::async, [=, this] { return refusal(tenant, wanted); });
+  };
+  auto same_name = later("bob", {"1", true, "job"});
+  auto same_tenant = later("ann", {});
+  auto over_shared = later("ann", {"2", true, "other"});
+  EXPECT_THAT(same_name.get(), HasSubstr("it has GPU 1 in use; give --wait TIME or FARGPU_WAIT, or ask for GPU 3"));
+  EXPECT_THAT(same_tenant.get(), HasSubstr("it has GPU 0,1 under another's exclusive lease"));
+  EXPECT_THAT(over_shared.get(), HasSubstr("it has GPU 2 in use"));
+
+  auto waiter = later("bob", {"1", true, "next", kPatience});
+  ASSERT_TRUE(eventually([&] { return status("bob")["waiting"] == 1; }));
+  holder.reset();
+  ASSERT_TRUE(daemon_->logs("exited"));
+  EXPECT_EQ(status("bob")["waiting"], 1);
+  EXPECT_EQ(status("bob")["gpus"][1]["lease"], "exclusive");
+  member.reset();
+  EXPECT_EQ(waiter.get(), "admitted");
+}
+
+TEST_F(Tenancies, OneThatLeavesWhileWaitingGetsNoWorker) {
+  start(tenants());
+  const auto holder = open("ann", {"", true, "job"});
+  Process waiter({tree_ / "bin/fargpu", "lease", "take", "next", "--wait=1h"},
+                 {{"FARGPU_SERVERS", server()}, {"FARGPU_KEY_FILE", key("bob")}});
+  ASSERT_TRUE(eventually([&] { return status("root")["waiting"] == 1; }));
+  waiter.kill(SIGKILL);
+  EXPECT_TRUE(eventually([&] { return status("root")["waiting"] == 0; }));
+  EXPECT_EQ(daemon_->workers().size(), 1U);
+}
+
+TEST_F(Tenancies, AnOperatorHoldsALeaseForAJobAndEndsItWithItsWorkers) {
+  start(tenants("needs_lease = true"));
+  const std::string name = to_hex(random_secret());
+  const auto busy = open("bob", {"0"});
+  EXPECT_THAT(refusal("ann", {"", false, name}), HasSubstr("only to a lease that was taken for it"));
+  EXPECT_THAT(tool("ann", {"lease", "take", name}).err, HasSubstr("only an operator"));
+  EXPECT_THAT(tool("bob", {"lease", "take", name, "--tenant", "ann"}).err, HasSubstr("only an operator"));
+  const std::string list = text("{0}/1,{0}/2\n", server());
+  for (int twice = 0; twice < 2; ++twice) {
+    EXPECT_EQ(tool("root", {"lease", "take", name, "--tenant", "ann", "--count", "2"}).out, list);
+  }
+  EXPECT_EQ(tool("ann", {"lease", "show", name}).out, list);
+  EXPECT_EQ(tool("bob", {"lease", "show", name}).status, 1);
+  EXPECT_EQ(tool("bob", {"lease", "end", name}).status, 0);
+
+  const auto job = open("ann", {"", false, name});
+  EXPECT_THAT(ask(*job), HasSubstr("visible=1,2 "));
+  EXPECT_THAT(refusal("ann", {"3", false, name}), HasSubstr("does not give GPU 3 to this lease"));
+  EXPECT_THAT(status("root").dump() + daemon_->log(), AllOf(HasSubstr(name.substr(0, 8)), Not(HasSubstr(name))));
+  EXPECT_EQ(tool("root", {"lease", "end", name}).status, 0);
+  EXPECT_EQ(daemon_->workers().size(), 1U);
+  EXPECT_EQ(refusal("bob", {"1,2", true, "next"}), "admitted");
+}
+
+TEST_F(Tenancies, ALeaseOverSeveralServersIsAllOrNothing) {
+  start(tenants());
+  const TestDaemon second = tree_.daemon({"--emulate=2", "--key-file", key("ann")});
+  const Port down(-1);
+  const std::string servers = text("{},{}/3,{}", to_string(down.address()), server(), to_string(second.address()));
+  const Outcome refused = tool("ann", {"lease", "take", "big", "--servers", servers, "--count", "4"});
+  EXPECT_EQ(refused.status, 1);
+  EXPECT_THAT(refused.err, HasSubstr("3 of the listed GPUs are free, and 4 are wanted"));
+  EXPECT_EQ(status("ann")["leases"].size(), 0U);
+  EXPECT_EQ(tool("ann", {"lease", "--count=2", "take", "small", "--servers", servers}).out,
+            text("{}/3,{}/0\n", server(), to_string(second.address())));
+}
+
+TEST_F(Tenancies, ATenantSeesItselfAndAnOperatorAndPrometheusSeeAll) {
+  folder_.write("odd.key", Key::generate());
+  start("metrics = 0\n" + tenants("gpus = [1, 2]") + "[tenants.'a\"b\\']\nkey_file = 'odd.key'");
+  const auto own = open("ann", {"2"});
+  const auto other = open("bob", {"2"});
+  ask(*own, '+');
+  ask(*other, '+');
+  const json seen = status("ann");
+  EXPECT_THAT(seen.dump(), Not(HasSubstr("bob")));
+  EXPECT_EQ(seen["gpus"].size(), 2U);
+  EXPECT_EQ(seen["gpus"][1]["memory"], 1000);
+  EXPECT_EQ(seen["clients"].size(), 1U);
+  EXPECT_EQ(status("root")["gpus"][2]["memory"], 2000);
+  EXPECT_THAT(tool("root", {"status"}).out, AllOf(HasSubstr("bob"), HasSubstr("1.95 KiB")));
+  Process watch({tree_ / "bin/fargpu", "status", "--watch", "--json", "--interval=10ms", "--servers", server(),
+                 "--key-file", key("ann")});
+  EXPECT_TRUE(watch.prints("}\n{\"servers\""));
+
+  const std::string log = daemon_->log();
+  const size_t from = log.find("http://") + 7;
+  const ServerAddress address = parse_listen_address(Input("the log", log.substr(from, log.find("/metrics") - from)));
+  EXPECT_EQ(address.host, "127.0.0.1");
+  const auto get = [&](const std::string& request) {
+    const Fd socket = dial(address);
+    send_all(socket, std::as_bytes(std::span(request)));
+    return receive_rest(socket);
+  };
+  EXPECT_THAT(
+      get("GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n"),
+      AllOf(HasSubstr("200 OK"), HasSubstr("\nfargpu_memory_bytes{tenant=\"bob\",gpu=\"2\"} 1000\n"),
+            HasSubstr("\nfargpu_gpu_clients{gpu=\"2\"} 2\n"), HasSubstr(R"(fargpu_clients{tenant="a\"b\\"} 0)")));
+  EXPECT_THAT(get("GET / HTTP/1.1\r\n\r\n"), HasSubstr("404"));
+  EXPECT_EQ(get(std::string(20'000, 'x')), "");
+}
+
+TEST_F(Tenancies, TheLogCanBeJson) {
+  start("log_format = 'JSON'\n" + tenants());
+  open("ann", {"1"});
+  refusal("ann", {"7"});
+  ASSERT_TRUE(daemon_->logs("session_ended"));
+  std::map<std::string, json> events;
+  std::istringstream lines(daemon_->log());
+  for (std::string line; std::getline(lines, line);) events[json::parse(line)["event"]] = json::parse(line);
+  EXPECT_EQ(events["session_started"]["tenant"], "ann");
+  EXPECT_EQ(events["session_started"]["gpus"], "1");
+  EXPECT_EQ(events["session_ended"]["worker"], events["session_started"]["worker"]);
+  EXPECT_THAT(events["refused"]["message"].dump(), HasSubstr("has no GPU 7"));
+}
+
+TEST_F(Tenancies, AWorkerRunsOnTheCpusNearItsGpu) {
+  cpu_set_t own{};
+  ASSERT_EQ(sched_getaffinity(0, sizeof own, &own), 0);
+  if (!CPU_ISSET(0, &own) || !CPU_ISSET(1, &own)) GTEST_SKIP() << "needs CPUs 0 and 1";
+  // Its device on bus 5, where the fifth emulated GPU is, belongs to the socket of CPU 0.
+  daemon_.emplace(std::vector<std::string>{"--emulate=5", "--bind-numa=yes", "--key-file", key("ann")},
+                  Environment{{"HWLOC_XMLFILE", FARGPU_SOURCE_DIR "/tests/transport/verbs/two_sockets.xml"}},
+                  tree_ / "bin/fargpud");
+  const auto near = open("ann", {"4"});
+  const auto unknown = open("ann", {"3"});
+  const json clients = status("ann")["clients"];
+  EXPECT_EQ(status_field(clients[0]["worker"], "Cpus_allowed_list"), "0");
+  EXPECT_EQ(status_field(clients[1]["worker"], "Cpus_allowed_list"), status_field(getpid(), "Cpus_allowed_list"));
+}
+
+TEST_F(Tenancies, AThousandSessionsLeaveNothingBehind) {
+  start(tenants());
+  const auto serve = [&](int count) {
+    for (int i = 0; i < count; ++i) ask(*open(i % 2 == 0 ? "ann" : "bob", {"1", false, std::to_string(i)}), '+');
+    ASSERT_TRUE(eventually([&] { return daemon_->workers().empty(); }));
+  };
+  const size_t descriptors = open_descriptors(daemon_->pid());
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  // A sanitizer holds freed memory back, and starts a process slowly.
+  serve(50);
+#else
+  const auto private_kib = [&] { return std::stoi(status_field(daemon_->pid(), "RssAnon")); };
+  serve(20);
+  const int before = private_kib();
+  serve(1000);
+  EXPECT_LE(private_kib(), before + 32);
+#endif
+  EXPECT_EQ(open_descriptors(daemon_->pid()), descriptors);
+  EXPECT_THAT(ask(*open("ann", {"1"})), HasSubstr("held=0 pinned=0 "));
+}
+
+}  // namespace
+}  // namespace fargpu::test
