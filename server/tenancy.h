@@ -24,6 +24,7 @@ struct Tenancy {
   bool is_spare = false;      // It has no client yet. A second assignment comes when it has.
   bool only_watches = false;  // It holds no lease, and so may only ask NVML.
   bool logs_json = false;
+  bool scrubs = false;  // It zeroes new device memory.
 
   // The server's number for the GPU that the driver calls `ordinal`.
   int gpu_of(int ordinal) const { return gpu_count == 0 ? ordinal : gpus.at(ordinal); }

@@ -175,7 +175,8 @@ bool Sessions::brief(const Session& session) const {
                         .window_top = session.placement.window_top,
                         .is_spare = session.is_spare(),
                         .only_watches = session.role == Role::kWatcher,
-                        .logs_json = config_.logs_json};
+                        .logs_json = config_.logs_json,
+                        .scrubs = config_.scrubs};
   std::ranges::copy(session.order, assignment.tenancy.gpus.begin());
   return send_assignment(session.handover, assignment);
 }

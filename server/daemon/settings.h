@@ -41,6 +41,8 @@ inline constexpr Setting kMemoryLimit{"--memory-limit", "SIZE", "The most memory
                                       "none"};
 inline constexpr Setting kPinnedLimit{"--pinned-limit", "SIZE", "The most pinned host memory that a tenant holds",
                                       "none"};
+inline constexpr Setting kScrub{"--scrub", "WHEN", "Zero new device memory: yes, no, or auto for several tenants",
+                                "auto"};
 inline constexpr Setting kTls{"--tls", "WHEN", "Encrypt TCP: always, never, or auto for beyond loopback", "auto"};
 inline constexpr Setting kResume{"--resume", "TIME", "How long a session outlives a broken link", "60s"};
 inline constexpr Setting kDrainTimeout{"--drain-timeout", "TIME", "How long SIGTERM waits for clients to finish",
@@ -58,10 +60,10 @@ inline constexpr Setting kRdmaDevices{"--rdma-devices", "LIST", variables::kRdma
 inline constexpr Setting kGidIndex{"--gid-index", "N", variables::kGidIndex.help, variables::kGidIndex.fallback};
 inline constexpr Setting kShmDir{"--shm-dir", "FOLDER", variables::kShmDir.help, variables::kShmDir.fallback, true};
 
-inline constexpr std::array kAll{kListen,       kEmulate,     kKeyFile,     kDriver,      kCacheDir, kCacheSize,
-                                 kUser,         kMaxSessions, kMemoryLimit, kPinnedLimit, kTls,      kResume,
-                                 kDrainTimeout, kRotateGpus,  kBindNuma,    kSpare,       kMetrics,  kLogFormat,
-                                 kRdmaDevices,  kGidIndex,    kShmDir};
+inline constexpr std::array kAll{kListen,    kEmulate,      kKeyFile,     kDriver,      kCacheDir, kCacheSize,
+                                 kUser,      kMaxSessions,  kMemoryLimit, kPinnedLimit, kScrub,    kTls,
+                                 kResume,    kDrainTimeout, kRotateGpus,  kBindNuma,    kSpare,    kMetrics,
+                                 kLogFormat, kRdmaDevices,  kGidIndex,    kShmDir};
 
 }  // namespace setting
 

@@ -16,6 +16,7 @@ namespace fargpu::daemon {
 namespace {
 
 constexpr size_t kLargestSettingsFile = 4 * kMiB;
+constexpr std::string_view kNoBreakSpace = "\xc2\xa0";
 
 std::string settings_text(const std::string& path) {
   const auto unreadable = [&](const std::string& why) {
@@ -120,7 +121,12 @@ class SettingsReader {
     const std::string name = plain_key(key);
     const auto found = std::ranges::find(known, name, &FileKey::name);
     if (found == known.end()) reject_unknown(key, known);
-    Input value(text("{}: {}", place(key), key.str()), typed(key, node));
+    std::string written = typed(key, node);
+    // A size or a time that was pasted from a document often has one before its unit.
+    for (size_t at = 0; !found->is_path && (at = written.find(kNoBreakSpace)) != std::string::npos;) {
+      written.replace(at, kNoBreakSpace.size(), " ");
+    }
+    Input value(text("{}: {}", place(key), key.str()), written);
     const std::string& words = value.value();
     if (words.find('\0') != std::string::npos) reject(key, "holds a null character; remove it");
     if (found->is_path && !words.empty() && !words.starts_with('/') && !words.starts_with("~/")) {

@@ -181,6 +181,17 @@ TEST_F(Tenancies, EachHasItsOwnGpusLimitsLedgerAndSecret) {
               HasSubstr("visible=1,3 limit=2097152 pinned_limit=0 held=0 "));
 }
 
+TEST_F(Tenancies, WorkersScrubWhereThereAreSeveralOrWhenTold) {
+  const std::string one = "key_file = 'ann.key'\n";
+  start(one);
+  EXPECT_THAT(ask(*open("ann")), HasSubstr("scrubs=false"));
+  for (const auto& [file, scrubs] :
+       {std::pair{tenants(), true}, {"scrub = 'no'\n" + tenants(), false}, {one + "scrub = true", true}}) {
+    reload(file);
+    EXPECT_THAT(ask(*open("ann")), HasSubstr(text("scrubs={}", scrubs)));
+  }
+}
+
 TEST_F(Tenancies, EachRunsAsItsOwnUser) {
   if (geteuid() != 0) GTEST_SKIP() << "needs root";
   start(tenants("user = 'nobody'", "user = 'daemon'"));

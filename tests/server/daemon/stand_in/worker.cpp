@@ -16,8 +16,9 @@ int main() {
     drop_rights(assignment);
     const bool wrote = !assignment.cache_dir.empty() &&
                        Fd(::open((assignment.cache_dir + "/image").c_str(), O_WRONLY | O_CREAT, 0600));
-    const std::string start = text("driver={} cache={} bytes={} peer={}", assignment.driver, wrote ? "written" : "none",
-                                   assignment.cache_bytes, assignment.peer);
+    const std::string start =
+        text("driver={} cache={} bytes={} peer={} scrubs={}", assignment.driver, wrote ? "written" : "none",
+             assignment.cache_bytes, assignment.peer, assignment.tenancy.scrubs);
     const std::unique_ptr<transport::Link> link = accept_link(assignment);
     transport::Channel& calls = link->channel(transport::ChannelId::kCalls);
     try {
