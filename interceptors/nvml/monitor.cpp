@@ -95,7 +95,8 @@ void Monitor::list_gpus() {
     }
     for (int gpu = first; gpu < (source.gpu ? first + 1 : count); ++gpu) {
       const auto& bus_id = offered[gpu].bus_id;
-      gpus.push_back({&server, gpu, offered[gpu].uuid, {bus_id.begin(), std::ranges::find(bus_id, '\0')}});
+      gpus.push_back(
+          {&server, server.session->gpu_of(gpu), offered[gpu].uuid, {bus_id.begin(), std::ranges::find(bus_id, '\0')}});
     }
   }
   for (Server& server : servers) server.session.reset();

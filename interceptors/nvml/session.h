@@ -27,6 +27,7 @@ class Session final : private transport::Listener {
   const std::vector<protocol::DeviceFacts>& gpus() const { return gpus_; }
   // Where gpus() has the GPU that the server counts as `gpu`.
   int ordinal_of(int gpu) const { return admission::ordinal_of(reply_, gpu); }
+  int gpu_of(int ordinal) const { return admission::gpu_of(reply_, ordinal); }
   Answer call(uint32_t id, Bytes head, Bytes tail = {});
   // For the child of a fork, which must not destroy the session.
   void abandon() noexcept { link_->abandon(); }

@@ -62,4 +62,10 @@ inline int ordinal_of(const std::optional<Annex>& reply, int gpu) {
   return order.empty() ? gpu : static_cast<int>(std::ranges::find(order, static_cast<std::byte>(gpu)) - order.begin());
 }
 
+// The reverse.
+inline int gpu_of(const std::optional<Annex>& reply, int ordinal) {
+  const Bytes order = reply ? reply->find_bytes(kGpusField).value_or(Bytes()) : Bytes();
+  return static_cast<size_t>(ordinal) < order.size() ? static_cast<int>(order[ordinal]) : ordinal;
+}
+
 }  // namespace fargpu::admission

@@ -57,4 +57,6 @@ std::optional<Input> Settings::find(const Setting& wanted) const {
 
 bool Settings::is_private() const { return arguments_.find(kPrivateOption)->boolean(); }
 
+bool Settings::only_checks() const { return daemon::only_checks(arguments_); }
+
 }  // namespace fargpu::daemon

@@ -78,6 +78,7 @@ class Settings {
   Input operator[](const Setting& wanted) const { return *find(wanted); }
   const std::vector<TenantSection>& tenants() const { return file_.tenants; }
   bool is_private() const;
+  bool only_checks() const;
 
  private:
   const Arguments& arguments_;

@@ -11,7 +11,7 @@
 namespace fargpu::daemon {
 namespace {
 
-std::optional<Account> worker_account(std::optional<Input> user, bool loopback) {
+std::optional<Account> worker_account(std::optional<Input> user, bool loopback, bool only_checks) {
   const uid_t self = ::geteuid();
   if (!user && self == 0 && !loopback) user = Input(setting::kUser.flag, "nobody");
   if (!user) return std::nullopt;
@@ -21,7 +21,9 @@ std::optional<Account> worker_account(std::optional<Input> user, bool loopback) 
   }
   if (entry == nullptr) user->reject("there is no such user; name one that `getent passwd` lists");
   if (entry->pw_uid == self) return std::nullopt;
-  if (self != 0) user->reject("only root can run workers as another user; start fargpud as root, or as that user");
+  // Settings are often checked by someone other than the root who will use them.
+  if (self != 0 && !only_checks)
+    user->reject("only root can run workers as another user; start fargpud as root, or as that user");
   return Account{entry->pw_name, entry->pw_uid, entry->pw_gid};
 }
 
@@ -67,12 +69,13 @@ std::string tenant_name(const Input& name, const std::vector<TenantSettings>& ea
 }  // namespace
 
 std::vector<TenantSettings> configure_tenants(const Settings& settings, const NodeGpus& gpus, bool on_loopback) {
-  const TenantSettings usual{.name = std::string(kDefaultTenant),
-                             .gpus = gpus.all(),
-                             .max_clients = kMostSessions,
-                             .memory_limit = parse_memory_limit(settings[setting::kMemoryLimit]),
-                             .pinned_limit = parse_memory_limit(settings[setting::kPinnedLimit]),
-                             .account = worker_account(settings.find(setting::kUser), on_loopback)};
+  const TenantSettings usual{
+      .name = std::string(kDefaultTenant),
+      .gpus = gpus.all(),
+      .max_clients = kMostSessions,
+      .memory_limit = parse_memory_limit(settings[setting::kMemoryLimit]),
+      .pinned_limit = parse_memory_limit(settings[setting::kPinnedLimit]),
+      .account = worker_account(settings.find(setting::kUser), on_loopback, settings.only_checks())};
   std::vector<TenantSettings> tenants;
   const std::optional<Input> key_file = settings.find(setting::kKeyFile);
   if (key_file || settings.tenants().empty()) {
@@ -88,7 +91,8 @@ std::vector<TenantSettings> configure_tenants(const Settings& settings, const No
     if (const auto value = section.find("max_clients")) tenant.max_clients = value->count(1, kMostSessions);
     if (const auto value = section.find("memory_limit")) tenant.memory_limit = parse_memory_limit(*value);
     if (const auto value = section.find("pinned_limit")) tenant.pinned_limit = parse_memory_limit(*value);
-    if (const auto value = section.find("user")) tenant.account = worker_account(value, on_loopback);
+    if (const auto value = section.find("user"))
+      tenant.account = worker_account(value, on_loopback, settings.only_checks());
     if (const auto value = section.find("operator")) tenant.is_operator = value->boolean();
     if (const auto value = section.find("needs_lease")) tenant.needs_lease = value->boolean();
     tenants.push_back(tenant);

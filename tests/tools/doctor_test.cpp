@@ -103,7 +103,7 @@ TEST_F(Doctor, FindsFaultsOfPortsAndServers) {
   expect_finding(0, "nothing listens", "start fargpud", {"--listen", "127.0.0.1:0"});
   const Port stranger;
   expect_finding(1, "another program holds", "another port", {"--listen", to_string(stranger.address())});
-  expect_finding(1, "has no GPU 3", "below 1", {"--servers", to_string(daemon.address()) + "/3"});
+  expect_finding(1, "has no GPU 3", "correct the server list", {"--servers", to_string(daemon.address()) + "/3"});
   expect_finding(1, "FAULT +server .*key", "",
                  {"--servers", to_string(daemon.address()), "--key-file", root.write("key", std::string(64, 'a'))});
 }

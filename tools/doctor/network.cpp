@@ -5,7 +5,7 @@
 #include <cerrno>
 #include <memory>
 
-#include "client_lib/admission.h"
+#include "client_lib/leasing.h"
 #include "common/fd.h"
 #include "interceptors/nvml/session.h"
 #include "protocol/admission/handshake.h"
@@ -68,23 +68,22 @@ Finding from_error(std::string_view line) {
 
 void examine_server(const ServerAddress& address, const ClientSettings& settings, Findings& findings) {
   const std::string name = to_string(address);
-  int gpus = 0;
   {
     const nvml::Session session(address, settings);
-    gpus = static_cast<int>(session.gpus().size());
+    const int gpus = static_cast<int>(session.gpus().size());
     const int version = session.driver_version();
     const std::string fact = text("{} has {} GPU{} and a driver for CUDA {}.{}", name, gpus, gpus == 1 ? "" : "s",
                                   version / 1000, version % 1000 / 10);
     findings.push_back(version / 1000 >= CUDA_VERSION / 1000
                            ? Finding{Level::kOk, "server", fact}
                            : Finding{Level::kWarning, "server", fact, "upgrade it, for programs built with CUDA 13"});
+    for (const DeviceSource& source : settings.sources) {
+      if (source.server != address || !source.gpu || session.ordinal_of(*source.gpu) < gpus) continue;
+      findings.push_back({Level::kFault, "server", text("{} has no GPU {}", name, *source.gpu),
+                          text("use a number below {} in the server list", gpus)});
+    }
   }
-  for (const DeviceSource& source : settings.sources) {
-    if (source.server != address || !source.gpu || *source.gpu < gpus) continue;
-    findings.push_back({Level::kFault, "server", text("{} has no GPU {}", name, *source.gpu),
-                        text("use a number below {} in the server list", gpus)});
-  }
-  const std::unique_ptr<transport::Link> link = open_link(address, settings);
+  const std::unique_ptr<transport::Link> link = open_leased_session(admission::Errand::kWatch, address, settings).link;
   findings.push_back(
       {Level::kOk, "server", text("{} is reached by {}: {}", name, link->traits().name, link->traits().why)});
   link->close();

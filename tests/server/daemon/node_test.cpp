@@ -102,6 +102,10 @@ TEST_F(BusyNode, AnExclusiveLeaseIsSharedByNameAndCanBeWatched) {
   EXPECT_EQ(seen(as("ann", "/1", job)), "1");
   EXPECT_THAT(play("list_devices", as("bob")).err, HasSubstr("GPU 1 under another's exclusive lease"));
 
+  EXPECT_THAT(run({built("bin/fargpu"), "smi"},
+                  {{"FARGPU_SERVERS", to_string(daemon_->address())}, {"FARGPU_KEY_FILE", folder_ / "bob.key"}})
+                  .out,
+              HasSubstr(to_string(daemon_->address()) + "/2"));
   // A monitor is let in, and so must be unable to compute.
   BareClient watcher(admission::Errand::kWatch, daemon_->address(), folder_ / "bob.key");
   EXPECT_TRUE(waiter.running());

@@ -118,7 +118,7 @@ TEST(DaemonSettings, AreAllInTheManual) {
 
 TEST_F(Tenancies, AFileIsReadAsPeopleWriteItAndAFlagBeatsIt) {
   const std::string file =
-      "\xef\xbb\xbfversion = 1\r\nMemory-Limit = ' 1.5 GB'\r\ndrain_timeout = 00:10:00\r\npinned_limit = '256 "
+      "\xef\xbb\xbfversion = 1\r\nMemory-Limit = ' 1.5 GB'\r\ndrain_timeout = 00:10:00\r\npinned_limit = '256\u00a0"
       "MiB'\r\n" +
       tenants("gpus = [3, 0]\nmax_clients = '7'\noperator = 'no'", "gpus = '0 - 1; 3'\nmemory_limit = 'None'");
   const Outcome outcome = check(file);
