@@ -127,17 +127,7 @@ RUNTIME_API cudaError_t cudaCreateTextureObject(cudaTextureObject_t* texture, co
     auto converted = sampling_as<CUDA_TEXTURE_DESC>(*sampling);
     if (sampling->readMode == cudaReadModeElementType) converted.flags = CU_TRSF_READ_AS_INTEGER;
     for (const auto& [member, flag] : kSamplingFlags) converted.flags |= sampling->*member != 0 ? flag : 0;
-    if (view == nullptr) return cuTexObjectCreate(texture, &source, &converted, nullptr);
-    // CUDA 12's structure ends before the reserved words.
-    const CUDA_RESOURCE_VIEW_DESC seen{twin<CUresourceViewFormat>(view->format),
-                                       view->width,
-                                       view->height,
-                                       view->depth,
-                                       view->firstMipmapLevel,
-                                       view->lastMipmapLevel,
-                                       view->firstLayer,
-                                       view->lastLayer};
-    return cuTexObjectCreate(texture, &source, &converted, &seen);
+    return call(cuTexObjectCreate, texture, &source, &converted, view);
   });
 }
 

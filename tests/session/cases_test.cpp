@@ -34,6 +34,7 @@ TEST(SmallRings, CarryCopiesThatWrapManyTimes) {
   const Environment tiny = client_of(to_string(daemon.address()), {{"FARGPU_CHUNK", "16k"}, {"FARGPU_DEPTH", "3"}});
   expect_pass("boxes_leave_their_surroundings_alone", tiny, daemon);
   expect_pass("random_copies_in_one_stream_match_a_model", tiny, daemon);
+  expect_pass("random_boxes_of_arrays_match_a_model", tiny, daemon);
 }
 
 // With chunks as large as those of verbs, long copies use a helper stream.
@@ -47,6 +48,16 @@ TEST(PairedCopies, KeepTheirOrderAndEndAfterAFault) {
     expect_pass("long_copies_go_on_beside_a_capture_and_after_a_reset", paired, daemon);
     expect_pass("a_long_copy_follows_many_stalled_short_ones", paired, daemon);
     expect_pass("a_fault_ends_the_copies_behind_it", paired, daemon);
+  }
+}
+
+TEST(TwoServers, KeepArraysAndResourcesApart) {
+  const TestDaemon first;
+  const TestDaemon second;
+  for (const char* name : {"an_array_is_copied_to_another_device", "a_deferred_array_works_once_it_is_mapped",
+                           "a_green_stream_shares_the_primary_contexts_memory_code_and_events",
+                           "the_error_log_reaches_callbacks_and_dumps"}) {
+    expect_pass(name, client_of(to_string(first.address()) + "," + to_string(second.address())), second);
   }
 }
 

@@ -99,7 +99,8 @@ TEST(Calls, AnUnsupportedFunctionNamesItselfOnce) {
   const TestDaemon daemon;
   const Outcome outcome = play("call_what_is_unsupported", client_of(to_string(daemon.address())));
   EXPECT_EQ(outcome.out, "passed\n");
-  EXPECT_THAT(lines_of(outcome.err), ElementsAre(HasSubstr("cuGraphicsUnregisterResource is not supported")));
+  EXPECT_THAT(lines_of(outcome.err),
+              ElementsAre(HasSubstr("cuGraphicsUnregisterResource is not supported on a remote GPU: a graphics")));
 }
 
 TEST(Calls, AFaultedKernelsOutputArrivesWhoeverSeesTheFaultFirst) {

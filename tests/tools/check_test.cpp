@@ -111,7 +111,7 @@ TEST_F(Check, ReadsAWholeDistributionAndRunsNoneOfIt) {
   for (const char* name : {"kit", "tool-kit"}) {
     const Outcome outcome = check({"--python", python, name}, user);
     EXPECT_EQ(outcome.status, 0) << outcome.err;
-    EXPECT_THAT(outcome.out, HasSubstr("1 unsupported:\n    cudaGLSetGLDevice\n"));
+    EXPECT_THAT(outcome.out, HasSubstr("1 unsupported:\n    cudaGLSetGLDevice\n      (a graphics API's objects are"));
   }
   EXPECT_NE(::access((folder_ / "ran").c_str(), F_OK), 0);
 }
