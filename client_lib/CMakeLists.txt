@@ -8,3 +8,4 @@ fargpu_library(fargpu_client
   USES fargpu_client_admission fargpu_protocol)
 target_sources(fargpu_client PRIVATE jit.cpp)
 target_sources(fargpu_client PRIVATE driver_callbacks.cpp offered_calls.cpp)
+target_sources(fargpu_client PRIVATE managed_memory.cpp mirror.cpp shared_memory.cpp)

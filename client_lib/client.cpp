@@ -5,6 +5,8 @@
 #include <cstdlib>
 #include <utility>
 
+#include "client_lib/mirror.h"
+#include "client_lib/shared_memory.h"
 #include "client_lib/visible_devices.h"
 #include "common/log.h"
 #include "protocol/status.h"
@@ -82,6 +84,7 @@ Ticket Client::enter(Stream& stream) {
   stream.timeline.last = stream.context->timeline.last = ++ticket;
   if (Context* primary = stream.context->primary) primary->timeline.last = ticket;
   if (stream.blocking()) stream.context->last_blocking = ticket;
+  if (Mirror* mirror = Mirror::of(stream.context->server())) mirror->note_work(stream);
   return ticket;
 }
 
@@ -124,7 +127,10 @@ void Client::on_context_failed(const protocol::ContextFailed& notice, std::strin
         protocol::describe(status));
   }
   const std::lock_guard lock(mutex);
-  if (Context* context = find_context(notice.context)) context->error = status;
+  Context* context = find_context(notice.context);
+  if (context == nullptr) return;
+  context->error = status;
+  if (status == CUDA_ERROR_ILLEGAL_ADDRESS) explain_illegal_address(context->server());
 }
 
 void Client::on_host_function(Session& session, const protocol::RunHostFunction& notice) {

@@ -6,6 +6,7 @@
 #include "client_lib/call.h"
 #include "client_lib/leasing.h"
 #include "client_lib/offered_calls.h"
+#include "client_lib/shared_memory.h"
 #include "client_lib/visible_devices.h"
 #include "common/fd.h"
 #include "common/log.h"
@@ -18,9 +19,7 @@ using namespace protocol;
 // What a program cannot have through a server, whatever the GPU offers. Reported as absent, so that programs that
 // check take their other path.
 constexpr CUdevice_attribute kAbsent[] = {
-    CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY,
-    CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY,
-    CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS,
+    CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM,
     CU_DEVICE_ATTRIBUTE_DIRECT_MANAGED_MEM_ACCESS_FROM_HOST,
     CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS,
     CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES,
@@ -33,8 +32,6 @@ constexpr CUdevice_attribute kAbsent[] = {
     CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED,
     CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED,
     CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
-    CU_DEVICE_ATTRIBUTE_HOST_NUMA_MEMORY_POOLS_SUPPORTED,
-    CU_DEVICE_ATTRIBUTE_HOST_MEMORY_POOLS_SUPPORTED,
     CU_DEVICE_ATTRIBUTE_HOST_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
 };
 
@@ -142,6 +139,7 @@ void add_device(Client& client, const Device& listed) {
       device.limit(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) != 0 &&
       device.limit(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) >= CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
   for (const CUdevice_attribute attribute : kAbsent) device.facts.attributes[attribute] = 0;
+  report_shared_memory(device);
   const HandleId handle = client.new_handle();
   device.primary = (client.contexts[handle] = std::make_unique<Context>(Context{handle, &device})).get();
 }

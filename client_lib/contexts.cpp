@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "client_lib/host_memory.h"
+#include "client_lib/managed_memory.h"
 #include "client_lib/waits.h"
 #include "common/log.h"
 
@@ -79,6 +80,7 @@ CUresult close_context(Call& call, Context& context) {
     const Allocation* block = client.memory.find(base);
     if (block != nullptr && block->base == base && block->context == &context) release_host(call, base);
   }
+  release_managed_of(call, context);
   context.active = false;
   forget_objects(client, context);
   const CUresult status = call.send(Route(server), Mode::kOrdered, CloseContext{context.handle});

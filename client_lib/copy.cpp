@@ -4,6 +4,7 @@
 
 #include "client_lib/device_regions.h"
 #include "client_lib/host_memory.h"
+#include "client_lib/shared_memory.h"
 #include "client_lib/waits.h"
 
 namespace fargpu::client {
@@ -186,7 +187,8 @@ class HostCopy {
     return [&client, stream = stream_.shared_from_this(), block = host_.block, ticket = client.ticket + 1](bool whole) {
       const std::lock_guard lock(client.mutex);
       if (block) --block->pending_downloads;
-      if (whole) stream->complete(ticket);
+      // What kernels before it wrote to shared memory has not come with it.
+      if (whole && !has_replicas(stream->context->server())) stream->complete(ticket);
     };
   }
 
@@ -255,6 +257,23 @@ CUresult copy_across_servers(Call& call, Stream& stream, const Side& target, con
   return synchronize(call, *to);
 }
 
+// Decides which end's replica a side of shared memory is. One in the worker is device memory to the copy.
+CUresult choose_replica(Call& call, Stream& stream, Side& side, const Side& other, bool synchronous, bool& in_worker) {
+  Server& server = stream.context->server();
+  const bool managed = !side.block && managed_home(side.place.address) != nullptr;
+  in_worker |= is_moved_replica(side.place.address);
+  if (!managed && !side.block) return CUDA_SUCCESS;
+  const auto address = replica_address(server, side.place.address);
+  if (address && (other.server == &server || (managed && !synchronous))) {
+    side = {{*address, side.place.pitch, side.place.rows}, side.span, true, true, &server};
+    in_worker = true;
+  } else if (managed) {
+    side = {side.place, side.span};
+    return address ? CUDA_SUCCESS : await_copy(call, stream);
+  }
+  return CUDA_SUCCESS;
+}
+
 }  // namespace
 
 CUresult copy(Call& call, const Copy& request, Stream& stream, bool synchronous) {
@@ -269,13 +288,22 @@ CUresult copy(Call& call, const Copy& request, Stream& stream, bool synchronous)
   if (extent.bytes() >= kLargestCopy) return CUDA_ERROR_INVALID_VALUE;
 
   const StreamRef kept = stream.shared_from_this();
+  if (!source.on_device && target.server == &stream.context->server() && source.span <= kInlineCopy) {
+    share_addresses_in(call, *stream.context, {pointer_to(source.place.address), source.span});
+  }
+  bool in_worker = false;
+  FARGPU_TRY(choose_replica(call, stream, target, source, synchronous, in_worker));
+  FARGPU_TRY(choose_replica(call, stream, source, target, synchronous, in_worker));
+  if (in_worker) call.client.enter(stream);
+
   const auto elsewhere = [&](const Side& side) {
     return side.server != nullptr && side.server != &stream.context->server();
   };
   if (elsewhere(target) || elsewhere(source)) return copy_across_servers(call, stream, target, source, extent);
   if (target.on_device && source.on_device) {
-    return call.submit(stream, DeviceCopy{{stream.handle, target.place, extent}, source.place},
-                       target.certain && source.certain);
+    FARGPU_TRY(call.submit(stream, DeviceCopy{{stream.handle, target.place, extent}, source.place},
+                           target.certain && source.certain));
+    return in_worker && synchronous ? await_copy(call, stream) : CUDA_SUCCESS;
   }
   if (!target.on_device && !source.on_device) return copy_on_host(call, stream, target, source, extent, synchronous);
 

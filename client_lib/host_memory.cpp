@@ -5,12 +5,19 @@
 #include <bit>
 #include <utility>
 
+#include "client_lib/shared_memory.h"
 #include "client_lib/waits.h"
+#include "common/fixed_mapping.h"
+#include "common/page_use.h"
+#include "protocol/replica_calls.h"
 
 namespace fargpu::client {
 namespace {
 
 using namespace protocol;
+
+constexpr uint64_t kPinnedWindow = 2048 * kGiB;  // Where servers have none. Otherwise it is as large as theirs.
+constexpr uint64_t kHugePage = 2 * kMiB;
 
 // Where a twin's host function finds the twin, once the worker has made it.
 struct TwinAddress {
@@ -38,11 +45,36 @@ void move_twin(Session& session, TwinAddress& twin, const Place& host, const Ext
   if (!gathered.empty() && !session.lost()) unpack(gathered.data(), host, extent);
 }
 
+// Pinned memory takes its addresses in turn from a window below the servers', where no worker has anything of its own.
+// It goes anywhere if the window is full or taken. Throws Error.
+Mapping map_pinned(Client& client, size_t size) {
+  static uint64_t next = 0;
+  const uint64_t end = client.settings.window_base;
+  const uint64_t begin =
+      end - std::min(client.settings.window_size != 0 ? client.settings.window_size : kPinnedWindow, end / 2);
+  const uint64_t alignment = size < kHugePage ? PageUse::kPageBytes : kHugePage;
+  for (const uint64_t from : {std::max(next, begin), begin}) {
+    uint64_t address = round_up(from, alignment);
+    client.memory.for_each_in(address, end - address, [&](const Allocation& used) {
+      if (used.base < address || used.base - address < size) address = round_up(used.end(), alignment);
+    });
+    if (address >= end || size > end - address) continue;
+    if (Mapping mapping = map_at(address, size); !mapping.bytes().empty()) {
+      next = address + size;
+      return mapping;
+    }
+  }
+  return Mapping::anonymous(size);
+}
+
 CUresult share_with_worker(Call& call, Context& context, HostBlock& block, size_t size) {
   Server& server = context.server();
   block.shared = server.session->link().allocate(size);
-  block.bytes = block.shared->bytes().first(size);
-  FARGPU_TRY(call.send(context, Mode::kBlocking, OpenBlock{std::bit_cast<WireKey>(block.shared->key()), size, 1, 0}));
+  if (!alias_over(block.bytes.data(), block.shared->bytes())) return CUDA_ERROR_OUT_OF_MEMORY;
+  const auto key = std::bit_cast<WireKey>(block.shared->key());
+  FARGPU_TRY(serves_replicas(server)
+                 ? call.send(context, Mode::kBlocking, MapBlock{key, size, address_of(block.bytes.data())})
+                 : call.send(context, Mode::kBlocking, OpenBlock{key, size, 1, 0}));
   block.shared_with = &server;
   block.shared_handle = call.outputs().get<HandleId>();
   return CUDA_SUCCESS;
@@ -55,12 +87,10 @@ CUresult allocate_host(Call& call, Context& context, size_t size, unsigned flags
   block->flags = flags;
   try {
     // A block from Mapping is refused if the system could never back it; shared memory is not, so it is asked first.
-    block->mapping = Mapping::anonymous(size);
+    block->mapping = map_pinned(call.client, size);
+    block->bytes = block->mapping.bytes();
     if (context.server().session->link().traits().shares_memory) {
-      block->mapping = Mapping();
       FARGPU_TRY(share_with_worker(call, context, *block, size));
-    } else {
-      block->bytes = block->mapping.bytes();
     }
   } catch (const ProtocolError&) {
     throw;
@@ -71,11 +101,14 @@ CUresult allocate_host(Call& call, Context& context, size_t size, unsigned flags
   call.unlocked([&] { ::madvise(block->bytes.data(), size, MADV_POPULATE_WRITE); });
   start = block->bytes.data();
   call.client.memory.add({address_of(start), size, Allocation::Kind::kHost, context.device, &context, 0, true, block});
+  enrol_pinned(call, block, false, block->shared_handle == address_of(start) ? block->shared_with : nullptr);
   return CUDA_SUCCESS;
 }
 
 CUresult release_host(Call& call, uint64_t base) {
   Client& client = call.client;
+  FARGPU_TRY(await_sharers(call, base));
+  if (client.memory.find(base) == nullptr) return CUDA_ERROR_INVALID_VALUE;
   const Allocation allocation = client.memory.take(base);
   HostBlock& block = *allocation.host;
   block.note_user(*allocation.context);
@@ -96,6 +129,8 @@ CUresult release_host(Call& call, uint64_t base) {
       upload ? session.uploads().await_sent(lane, passage) : session.downloads().await_ended(lane, passage);
     }
   });
+
+  withdraw_block(call, base);
 
   std::vector<Twin> twins;
   // Registered memory is still there, and a graph may go on using it.

@@ -82,7 +82,7 @@ void Request::to_wire(CUmemLocation& location) {
     location.id = device->remote;
   } else if (location.type >= CU_MEM_LOCATION_TYPE_HOST && location.type <= CU_MEM_LOCATION_TYPE_HOST_NUMA_CURRENT) {
     static std::atomic_flag named;
-    if (!named.test_and_set()) log("pools and virtual memory on the host are not supported; use cudaMallocHost");
+    if (!named.test_and_set()) log("virtual memory on the host is not supported; use cudaMallocHost");
     reject(CUDA_ERROR_NOT_SUPPORTED);
   }
 }

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "client_lib/driver_callbacks.h"
+#include "client_lib/mirror.h"
+#include "client_lib/shared_memory.h"
 #include "common/log.h"
 #include "common/thread.h"
 
@@ -91,6 +93,7 @@ size_t Session::send_batch() {
   const CallQueue::Batch batch = calls_.take();
   if (batch.calls.empty() || lost()) return 0;
   call_bytes_.fetch_add(batch.calls.size(), std::memory_order_relaxed);
+  if (Mirror* mirror = Mirror::of(*this)) mirror->send_requested_round();
   if (batch.overtake != 0) tell(Overtake{batch.overtake});
   guarded([&] { link_->channel(ChannelId::kCalls).send(batch.calls); });
   return batch.calls.size();
@@ -202,7 +205,10 @@ void Session::apply(Frame notice) {
     }
     case DownloadEnded::kId:
       return downloads().on_ended(payload.get<DownloadEnded>());
+    case ReplicaPlaced::kId:
+      return on_replica_placed(*this, payload);
     default:
+      if (Mirror* mirror = Mirror::of(*this); mirror != nullptr && mirror->on_notice(notice)) return;
       throw ProtocolError(text("the server sent a notice with the unknown id {:#x}", notice.id));
   }
 }

@@ -57,6 +57,7 @@ class Session final : private transport::Listener {
   void tell(const Message& message) {
     tell(Message::kId, bytes_of(message));
   }
+  void tell(uint32_t id, Bytes message);
 
   // Once, before the first copy.
   void open_lanes(const protocol::StagingPlan& plan, const transport::RegionKey& staging);
@@ -82,7 +83,6 @@ class Session final : private transport::Listener {
   void guarded(const Body& body);
   void mark_lost(const std::string& reason);
   Lanes& lanes() const;
-  void tell(uint32_t id, Bytes message);
   size_t send_batch();
   Poller::Step flush_in_background();
 

@@ -2,6 +2,7 @@ fargpu_library(fargpu_common
   SOURCES error.cpp input.cpp log.cpp mapping.cpp poller.cpp server_list.cpp settings.cpp site_settings.cpp
           duration.cpp lease_settings.cpp spawn.cpp text.cpp thread.cpp
   USES Threads::Threads ${CMAKE_DL_LIBS})
+target_sources(fargpu_common PRIVATE fixed_mapping.cpp)
 target_include_directories(fargpu_common SYSTEM PUBLIC ${FMT_INCLUDE_DIR})
 target_compile_definitions(fargpu_common PUBLIC FARGPU_VERSION="${PROJECT_VERSION}")
 

@@ -14,6 +14,13 @@ class Mapping {
   // The first `size` bytes of a file, shared with whoever else maps it.
   static Mapping shared(int descriptor, size_t size);
 
+  // Takes over pages that the caller has mapped.
+  static Mapping adopt(MutableBytes pages) {
+    Mapping mapping;
+    mapping.bytes_ = pages;
+    return mapping;
+  }
+
   Mapping() = default;
   Mapping(Mapping&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
   Mapping& operator=(Mapping&& other) noexcept {
@@ -23,6 +30,7 @@ class Mapping {
   ~Mapping();
 
   MutableBytes bytes() const { return bytes_; }
+  MutableBytes release() { return std::exchange(bytes_, {}); }
 
  private:
   Mapping(size_t size, int flags, int descriptor);

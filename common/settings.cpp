@@ -98,6 +98,7 @@ ClientSettings client_settings() {
   if (const std::optional<Input> key_file = variables::kKeyFile.find()) settings.key_file = key_file->path();
   settings.report = variables::kReport.or_default().boolean();
   settings.gpudirect = variables::kGpuDirect.or_default().boolean();
+  settings.share_all_pinned = variables::kShareAllPinned.or_default().boolean();
   settings.chunk = parse_chunk(variables::kChunk.or_default());
   settings.depth = count_or_auto(variables::kDepth.or_default(), kMostDepth);
   settings.stripes = count_or_auto(variables::kStripes.or_default(), kMostStripes);

@@ -35,6 +35,7 @@ inline constexpr Variable kTls{"FARGPU_TLS", "auto", "Encrypt TCP: auto (beyond 
 inline constexpr Variable kResume{"FARGPU_RESUME", "auto", "The most time for which a broken link is resumed, or no"};
 inline constexpr Variable kReport{"FARGPU_REPORT", "no", "Print calls, bytes and round trips to stderr at exit"};
 inline constexpr Variable kGpuDirect{"FARGPU_GPUDIRECT", "yes", "Let the server's adapter use GPU memory in place"};
+inline constexpr Variable kShareAllPinned{"FARGPU_SHARE_ALL_PINNED", "no", "Let kernels reach all pinned memory"};
 inline constexpr Variable kChunk{"FARGPU_CHUNK", "auto", "Bytes in a piece of a copy"};
 inline constexpr Variable kDepth{"FARGPU_DEPTH", "auto", "Pieces in flight for one copy"};
 inline constexpr Variable kStripes{"FARGPU_STRIPES", "auto", "Connections, ports or threads for bulk data"};
@@ -44,9 +45,15 @@ inline constexpr Variable kShmDir{"FARGPU_SHM_DIR", "/dev/shm", "Where both ends
 inline constexpr Variable kWindowBase{"FARGPU_WINDOW_BASE", "0x200000000000", "Where the servers' addresses start"};
 inline constexpr Variable kWindowSize{"FARGPU_WINDOW_SIZE", "2 TiB", "Addresses for each server"};
 
+<<<<<<< HEAD
 inline constexpr std::array kAll{kServers,    kEmulate, kLocal,       kTransport, kKeyFile, kReport,    kChunk,
                                  kDepth,      kStripes, kRdmaDevices, kGidIndex,  kShmDir,  kGpuDirect, kWindowBase,
                                  kWindowSize, kLease,   kLeaseName,   kWait,      kSpread,  kTls,       kResume};
+=======
+inline constexpr std::array kAll{kServers,    kEmulate, kLocal,       kTransport, kKeyFile, kReport,        kChunk,
+                                 kDepth,      kStripes, kRdmaDevices, kGidIndex,  kShmDir,  kGpuDirect,     kWindowBase,
+                                 kWindowSize, kLease,   kLeaseName,   kWait,      kSpread,  kShareAllPinned};
+>>>>>>> 6b74887 (Share mapped and managed memory with kernels)
 
 }  // namespace variables
 

@@ -10,6 +10,7 @@ add_library(fargpu_emulator SHARED
   function.cpp graph.cpp graph_exec.cpp host_function.cpp image.cpp launch.cpp memory.cpp memset.cpp module.cpp nvml.cpp
   pointer.cpp pool.cpp queue.cpp stream.cpp stream_values.cpp tensor_map.cpp user_object.cpp virtual_memory.cpp)
 target_sources(fargpu_emulator PRIVATE array.cpp error_log.cpp green_context.cpp texture.cpp)
+target_sources(fargpu_emulator PRIVATE advice.cpp)
 target_link_libraries(fargpu_emulator PRIVATE fargpu_ptx fargpu_common cuda_headers nvml_headers ${ZSTD_LIBRARY})
 # exports.map decides what is visible. The library never unloads, because stream threads outlive their streams.
 target_compile_options(fargpu_emulator PRIVATE -fno-semantic-interposition)

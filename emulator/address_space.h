@@ -15,6 +15,7 @@ namespace fargpu::emulator {
 struct Context;
 struct Pool;
 struct PhysicalMemory;
+struct PageHints;
 class Claim;
 
 inline constexpr size_t kPageSize = 4 * kKiB;
@@ -104,6 +105,7 @@ struct Allocation {
   // Under the driver lock.
   bool freed = false;  // In stream order: calls no longer know it, but work queued earlier still reaches it.
   bool synchronous = false;
+  std::shared_ptr<PageHints> hints;  // Of managed memory, once it has had any.
   std::weak_ptr<Claim> graph_claim;
   std::shared_ptr<Claim> outstanding;  // The same claim, from a graph's launch until the free.
 };

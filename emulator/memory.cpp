@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "emulator/address_space.h"
+#include "emulator/advice.h"
 #include "emulator/capture.h"
 #include "emulator/device.h"
 #include "emulator/pool.h"
@@ -175,7 +176,7 @@ CUresult cuMemHostGetFlags(unsigned* flags, void* pointer) {
   return api([&] { given(flags) = host_allocation_at(pointer)->host_flags; });
 }
 
-// Managed memory has one copy, which the host and all devices share, so these three have only checks to make.
+// Managed memory has one copy, which the host and all devices share, so hints are only checked and noted.
 
 CUresult cuMemPrefetchAsync(CUdeviceptr address, size_t size, CUmemLocation location, unsigned flags, CUstream stream) {
   return api([&] {
@@ -183,6 +184,7 @@ CUresult cuMemPrefetchAsync(CUdeviceptr address, size_t size, CUmemLocation loca
     require(flags == 0);
     check_managed(address, size);
     check_location(location);
+    note_prefetch(address, size, location);
   });
 }
 
@@ -194,6 +196,7 @@ CUresult cuMemAdvise(CUdeviceptr address, size_t size, CUmem_advise advice, CUme
     if (advice == CU_MEM_ADVISE_SET_PREFERRED_LOCATION || advice >= CU_MEM_ADVISE_SET_ACCESSED_BY) {
       check_location(location);
     }
+    note_advice(address, size, advice, location);
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include <sys/mman.h>
 
+#include "client_lib/shared_memory.h"
 #include "client_lib/waits.h"
 #include "driver_calls.h"
 #include "interceptors/driver/entry.h"
@@ -62,6 +63,7 @@ CUresult cuMemHostRegister(Call& call, void* p, size_t bytesize, unsigned Flags)
   block->flags = (Flags & CU_MEMHOSTREGISTER_PORTABLE) | CU_MEMHOSTALLOC_DEVICEMAP;
   block->registered = true;
   memory.add({base, bytesize, Allocation::Kind::kHost, context->device, context, 0, true, block});
+  enrol_pinned(call, block, (Flags & CU_MEMHOSTREGISTER_READ_ONLY) != 0, nullptr);
   return CUDA_SUCCESS;
 }
 
@@ -77,7 +79,11 @@ CUresult cuMemHostUnregister(Call& call, void* p) {
 CUresult cuMemHostGetDevicePointer(Call& call, CUdeviceptr* pdptr, void* p, unsigned Flags) {
   Context* context = nullptr;
   FARGPU_TRY(call.current(context));
-  return Flags != 0 || block_at(call, p) == nullptr ? CUDA_ERROR_INVALID_VALUE : give(pdptr, address_of(p));
+  if (Flags != 0 || pdptr == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  if (block_at(call, p) == nullptr && managed_home(address_of(p)) == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  CUdeviceptr address = 0;
+  FARGPU_TRY(device_address_of(call, *context, address_of(p), address));
+  return give(pdptr, address);
 }
 
 CUresult cuMemHostGetFlags(Call& call, unsigned* pFlags, void* p) {

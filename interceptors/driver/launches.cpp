@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "client_lib/code.h"
+#include "client_lib/shared_memory.h"
 #include "client_lib/waits.h"
 #include "driver_calls.h"
 #include "interceptors/driver/entry.h"
@@ -137,6 +138,9 @@ CUresult launch(Call& call, const CUlaunchConfig& config, CUfunction handle, voi
   FARGPU_TRY(put_attributes(call, {config.attrs, config.numAttrs}, tail));
   const size_t attribute_bytes = tail.size();
   FARGPU_TRY(extra != nullptr ? put_packed(extra, tail) : put_parameters(*function, parameters, tail));
+  const uint64_t waits_before_sharing = call.waits();
+  share_addresses_in(call, *function->context, tail.bytes().subspan(attribute_bytes));
+  if (call.waits() != waits_before_sharing) FARGPU_TRY(call.find(config.hStream, stream));
   const Launch message{function->handle,
                        stream->handle,
                        {config.gridDimX, config.gridDimY, config.gridDimZ},

@@ -2,10 +2,13 @@
 #include "interceptors/driver/memory.h"
 
 #include "client_lib/device_regions.h"
+#include "client_lib/managed_memory.h"
+#include "client_lib/shared_memory.h"
 #include "client_lib/waits.h"
 #include "common/log.h"
 #include "driver_calls.h"
 #include "interceptors/driver/entry.h"
+#include "interceptors/driver/host_pools.h"
 
 namespace fargpu::client::intercept {
 namespace {
@@ -101,6 +104,8 @@ CUresult cuMemAllocPitch(Call& call, CUdeviceptr* dptr, size_t* pPitch, size_t W
 CUresult cuMemFree(Call& call, CUdeviceptr dptr) {
   if (Context* current = call.top(); current != nullptr && current->active) FARGPU_TRY(Call::health(*current));
   if (dptr == 0) return CUDA_SUCCESS;
+  if (is_from_host_pool(call, dptr)) return return_to_host_pool(call, dptr, nullptr);
+  if (managed_home(dptr) != nullptr) return free_managed(call, dptr);
   const Allocation* found = call.client.memory.find(dptr);
   Context* owner = found != nullptr ? found->context : nullptr;
   return release(call, dptr, [&](bool /*certain*/) {
@@ -116,6 +121,7 @@ CUresult cuMemAllocAsync(Call& call, CUdeviceptr* dptr, size_t bytesize, CUstrea
 }
 
 CUresult cuMemAllocFromPoolAsync(Call& call, CUdeviceptr* dptr, size_t bytesize, CUmemoryPool pool, CUstream hStream) {
+  if (is_host_pool(pool)) return allocate_from_host_pool(call, dptr, bytesize, pool, hStream);
   return allocate_in_stream(call, dptr, bytesize, hStream, false, [&](CUdeviceptr* address) {
     return remote::cuMemAllocFromPoolAsync(call, address, bytesize, pool, hStream);
   });
@@ -125,6 +131,7 @@ CUresult cuMemFreeAsync(Call& call, CUdeviceptr dptr, CUstream hStream) {
   Stream* stream = nullptr;
   FARGPU_TRY(call.find(hStream, stream));
   if (dptr == 0) return CUDA_SUCCESS;
+  if (is_from_host_pool(call, dptr)) return return_to_host_pool(call, dptr, stream);
   return release(call, dptr, [&](bool certain) {
     call.hints.needs_verdict = !certain || !stream->context->server().captures.empty();
     return remote::cuMemFreeAsync(call, dptr, hStream);

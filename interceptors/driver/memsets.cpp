@@ -1,6 +1,7 @@
 // Memsets. Even the synchronous ones wait only when their target is host memory.
 #include <algorithm>
 
+#include "client_lib/shared_memory.h"
 #include "client_lib/waits.h"
 #include "driver_calls.h"
 #include "interceptors/driver/entry.h"
@@ -48,7 +49,10 @@ CUresult fill(Call& call, CUdeviceptr target, size_t pitch, Element value, size_
   if (memory.claimant(target) == nullptr) return CUDA_ERROR_INVALID_VALUE;
   const bool odd_pitch = height == 1 && (pitch < extent.width || pitch % sizeof value != 0);
   call.hints.needs_verdict = !memory.trusts(target, *span) || odd_pitch;
-  return send(handle.value_or(nullptr));
+  if (handle || managed_home(target) == nullptr) return send(handle.value_or(nullptr));
+  const StreamRef kept = stream->shared_from_this();
+  FARGPU_TRY(send(nullptr));
+  return synchronize(call, *kept);
 }
 
 template <auto Remote, class Element>

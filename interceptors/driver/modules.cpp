@@ -1,5 +1,6 @@
 // Modules, which belong to one context, and libraries, which belong to none.
 #include "client_lib/jit.h"
+#include "client_lib/managed_memory.h"
 #include "driver_calls.h"
 #include "interceptors/driver/entry.h"
 #include "interceptors/driver/memory.h"
@@ -76,6 +77,7 @@ CUresult give_variable(Call& call, Context& context, HandleId owner, CUdeviceptr
     FARGPU_TRY(add_allocation(call, context.server(),
                               {address, size, Allocation::Kind::kGlobal, context.device, &context, owner}));
   }
+  if (size != 0) FARGPU_TRY(adopt_if_managed(call, context.owner(), address, size, owner));
   give(dptr, address);
   give(bytes, size);
   return CUDA_SUCCESS;
@@ -107,6 +109,7 @@ CUresult cuModuleLoad(Call& call, CUmodule* module, const char* fname) {
 CUresult cuModuleUnload(Call& call, CUmodule hmod) {
   Module module;
   FARGPU_TRY(find_module(call, hmod, module));
+  release_managed_variables(call, id_of(hmod));
   FARGPU_TRY(remote::cuModuleUnload(call, hmod));
   forget_code(call.client, id_of(hmod));
   return CUDA_SUCCESS;
@@ -163,6 +166,7 @@ CUresult cuLibraryUnload(Call& call, CUlibrary library) {
   const auto entry = client.libraries.extract(id_of(library));
   if (entry.empty()) return CUDA_ERROR_INVALID_HANDLE;
   for (const auto& [name, kernel] : entry.mapped()->kernels) client.kernels.erase(kernel);
+  release_managed_variables(call, entry.key());
   forget_code(client, entry.key());
   CUresult status = CUDA_SUCCESS;
   for (const HandleId handle : entry.mapped()->remote) {

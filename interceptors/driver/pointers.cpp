@@ -1,4 +1,5 @@
 // What a pointer is. The map answers, and the driver is asked only for what the map does not hold.
+#include "client_lib/shared_memory.h"
 #include "driver_calls.h"
 #include "interceptors/driver/entry.h"
 #include "protocol/sizes.h"
@@ -15,6 +16,7 @@ void store(void* data, CUpointer_attribute attribute, uint64_t value) {
 
 std::optional<uint64_t> known_attribute(const Allocation& allocation, CUpointer_attribute attribute, uint64_t address) {
   const bool host = allocation.kind == Kind::kHost;
+  const bool managed = managed_home(address) != nullptr;
   // The range of a mapping is that of its reservation.
   const bool whole = allocation.kind != Kind::kMapped;
   switch (attribute) {
@@ -25,11 +27,11 @@ std::optional<uint64_t> known_attribute(const Allocation& allocation, CUpointer_
     case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
       return address;
     case CU_POINTER_ATTRIBUTE_HOST_POINTER:
-      return host ? address : 0;
+      return host || managed ? address : 0;
     case CU_POINTER_ATTRIBUTE_BUFFER_ID:
       return allocation.buffer_id;
     case CU_POINTER_ATTRIBUTE_IS_MANAGED:
-      return 0;
+      return managed ? 1 : 0;
     case CU_POINTER_ATTRIBUTE_MAPPED:
       return 1;
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
@@ -66,8 +68,15 @@ CUresult get_attribute(Call& call, void* data, CUpointer_attribute attribute, CU
   MemoryMap& memory = call.client.memory;
   if (memory.find(address) == nullptr) FARGPU_TRY(learn_allocation(call, address));
   const Allocation* known = memory.find(address);
-  if (known == nullptr || (attribute == CU_POINTER_ATTRIBUTE_HOST_POINTER && !known->host))
+  if (known == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  if (attribute == CU_POINTER_ATTRIBUTE_HOST_POINTER && !known->host && managed_home(address) == nullptr) {
     return CUDA_ERROR_INVALID_VALUE;
+  }
+  // Asking shares nothing, since frameworks ask about each pinned buffer.
+  if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER && known->host && call.top() != nullptr) {
+    store(data, attribute, replica_address(call.top()->server(), address).value_or(address));
+    return CUDA_SUCCESS;
+  }
   if (const auto value = known_attribute(*known, attribute, address)) {
     store(data, attribute, *value);
     return CUDA_SUCCESS;

@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <numeric>
 
+#include "client_lib/mirror.h"
 #include "interceptors/driver/entry.h"
 #include "interceptors/libraries/entry.h"
 
@@ -31,6 +32,12 @@ std::string describe_usage(const Client& client) {
   }
   report += text("calls: {}\nbytes up: {}\nbytes down: {}\nbytes of calls: {}\nround trips: {}\n", calls,
                  client.usage.uploaded, client.usage.downloaded, call_bytes, round_trips);
+  for (const Server& server : client.servers) {
+    if (const Mirror* mirror = Mirror::of(server)) {
+      report += text("shared memory: {} bytes up, {} down, with {}\n", mirror->bytes_sent(), mirror->bytes_received(),
+                     printable(server.session->name()));
+    }
+  }
   if (client.usage.direct != 0) report += text("bytes by GPUDirect: {}\n", client.usage.direct);
 
   std::vector<size_t> order(functions.size());

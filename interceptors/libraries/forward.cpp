@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "client_lib/shared_memory.h"
 #include "common/log.h"
 #include "interceptors/libraries/journal.h"
 #include "interceptors/libraries/request.h"
@@ -33,6 +34,7 @@ class Errand {
     if (!choose_route()) return std::nullopt;
     if (route_->server->session->lost()) throw Refusal{library_.failed};
     if (works() && client::HostFunctions::on_this_thread()) throw Refusal{library_.failed};
+    if (route_->context != nullptr) share_addresses_in(call_, *route_->context, request_.addresses());
     if (works()) choose_stream();
     const bool in_context = route_->context != nullptr && !function_.bookkeeping();
     shape_ = request_.shape(in_context ? route_->context->id : 0);

@@ -25,6 +25,7 @@ class Request {
 
   Bytes fixed() const { return fixed_.bytes(); }
   Bytes varying() const { return varying_.bytes(); }
+  Bytes addresses() const { return addresses_.bytes(); }
   // Fixes the call's shape. `circumstances` is whatever else the outcome depends on.
   Digest shape(uint64_t circumstances);
 

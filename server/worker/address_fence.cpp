@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <map>
 
 #include "common/bytes.h"
 
@@ -21,6 +22,12 @@ uint64_t reserve(uint64_t size) {
 }
 
 void release(uint64_t start, uint64_t size) { ::syscall(SYS_munmap, start, size); }
+
+// The end of each reserved range, by its start. Complete before the session opens.
+std::map<uint64_t, uint64_t>& fenced_ranges() {
+  static auto& ranges = *new std::map<uint64_t, uint64_t>;
+  return ranges;
+}
 
 bool searches_downwards() {
   const uint64_t first = reserve(16 * kGiB);
@@ -40,8 +47,17 @@ void fence_addresses_above(uint64_t top) {
   for (uint64_t size = uint64_t{1} << 46; size >= kPage;) {
     const uint64_t start = reserve(size);
     if (start != 0 && start < top) release(start, std::min(size, top - start));
+    if (start != 0 && start + size > top) fenced_ranges()[std::max(start, top)] = start + size;
     if (start + size <= top || start == 0) size /= 2;
   }
+}
+
+bool is_fenced(uint64_t start, uint64_t size) {
+  uint64_t reached = start;
+  for (const auto& [begin, end] : fenced_ranges()) {
+    if (begin <= reached) reached = std::max(reached, end);
+  }
+  return reached - start >= size;
 }
 
 }  // namespace fargpu::worker

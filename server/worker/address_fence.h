@@ -9,4 +9,7 @@ namespace fargpu::worker {
 // client keeps free. Low addresses stay open, since the driver cannot start without them.
 void fence_addresses_above(uint64_t top);
 
+// Whether a fence holds all of these addresses, so that the worker may put something of the client's there.
+bool is_fenced(uint64_t start, uint64_t size);
+
 }  // namespace fargpu::worker

@@ -16,6 +16,7 @@ struct Block {
   std::unique_ptr<transport::Region> twin;  // Null for memory that the client shares.
   uint64_t function = 0;
   protocol::HandleId context = 0;
+  std::shared_ptr<std::byte> alias;  // Shared memory, once more at the client's own address.
 };
 
 // A block's handle is its address in the worker.

@@ -7,6 +7,7 @@
 #include "server/worker/framework_calls.h"
 #include "server/worker/libraries/calls.h"
 #include "server/worker/linker_calls.h"
+#include "server/worker/replica_calls.h"
 #include "transport/chunks.h"
 
 namespace fargpu::worker {
@@ -33,7 +34,7 @@ Dispatcher::Dispatcher(Worker& worker)
     : worker_(worker), calls_(reader_for(worker.link.channel(transport::ChannelId::kCalls), kCallSpin)) {
   for (const auto group : {generated_handlers(), array_handlers(), resource_handlers(), session_handlers(),
                            code_handlers(), linker_handlers(), stream_handlers(), copy_handlers(), framework_handlers(),
-                           nvml_handlers(), library_handlers(), probe_handlers()}) {
+                           nvml_handlers(), library_handlers(), probe_handlers(), replica_handlers()}) {
     for (const Handler& handler : group) {
       if (own_tenancy().only_watches && handler.id != OpenSession::kId && group.data() != nvml_handlers().data())
         continue;
@@ -126,7 +127,7 @@ CUresult Dispatcher::execute(Executor& executor, const Handler& handler, const F
 }
 
 void Dispatcher::reply(Executor& executor, CUresult status, bool blocking) {
-  worker_.catch_up(blocking);
+  worker_.catch_up(blocking, blocking && status != CUDA_ERROR_NOT_READY);
   worker_.outbox.reply(executor.thread, status, executor.state.outputs.bytes());
 }
 
@@ -191,6 +192,7 @@ void Dispatcher::serve_control() {
         send_twin(frame.payload.get<SendTwin>());
         break;
       default:
+        if (worker_.replicas.on_control(frame)) break;
         throw ProtocolError(text("there is no control message with the id {:#x}", frame.id));
     }
   }

@@ -44,6 +44,7 @@ Worker::Worker(transport::Link& peer, const Driver& loaded, std::string problem,
       driver_problem(std::move(problem)),
       images(std::move(cache)),
       outbox(peer),
+      replicas(driver, outbox, [this] { poll_copies(); }),
       blocks(driver),
       device_regions(driver, peer),
       events(driver, [this](Context& context, CUresult status) { fail(context, status); }),
@@ -103,6 +104,7 @@ void Worker::leave(Context& context) {
   if (CopyPipeline* pipeline = pipeline_) pipeline->leave(context);
   context.stopped = true;
   events.leave(context);
+  replicas.leave(context);
   blocks.leave(context.id);
   device_regions.leave(context);
   handles.end_context(context.id);
@@ -128,18 +130,22 @@ void Worker::fail(Context& context, CUresult status, std::string_view call) {
 
 bool Worker::report_events(bool switch_context) {
   return events.sweep(switch_context, [this](std::span<const protocol::Progress> completed) {
+    replicas.report_changes(true);
     poll_copies();
     outbox.post(protocol::Completions{}, std::as_bytes(completed));
   });
 }
 
-void Worker::catch_up(bool sweep) {
-  if (sweep && events.watching()) report_events(false);
+void Worker::catch_up(bool sweep, bool finished) {
+  // A report of events has brought the changes with it.
+  const bool reported = sweep && events.watching() && report_events(false);
+  if (finished && !reported) replicas.report_changes(true);
   poll_copies();
   output_.collect();
 }
 
 void Worker::announce(const protocol::RunHostFunction& notice) {
+  replicas.report_changes(false);
   catch_up(false);
   outbox.post(notice);
   outbox.flush();

@@ -18,6 +18,7 @@
 #include "server/worker/host_functions.h"
 #include "server/worker/image_cache.h"
 #include "server/worker/output_relay.h"
+#include "server/worker/replicas.h"
 
 namespace fargpu::worker {
 
@@ -46,7 +47,8 @@ class Worker final : private transport::Listener {
   void fail(Context& context, CUresult status, std::string_view call = {});
   void watch_events() { watcher_.wake(); }
   // Posts what the client must know before it hears that anything is complete, and which events are, if `sweep`.
-  void catch_up(bool sweep);
+  // Shared memory comes along if the call may have seen work `finished`.
+  void catch_up(bool sweep, bool finished = false);
 
   transport::Link& link;
   const Driver driver;
@@ -56,6 +58,7 @@ class Worker final : private transport::Listener {
   std::vector<uint32_t> offered_calls;  // The ids of the handlers. Fixed before the first call.
   Outbox outbox;
   Handles handles;
+  Replicas replicas;
   Blocks blocks;
   DeviceRegions device_regions;
   EventWatch events;

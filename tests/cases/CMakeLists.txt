@@ -10,7 +10,7 @@ if(FARGPU_SANITIZE)
   set(static -cudart none ${sanitizers} -L${shim} -lfargpu -Xlinker -rpath=${shim})
 endif()
 
-# Each file but scenes.cu holds cases for the program `cases`.
+# Each file but *scenes.cu holds cases for the program `cases`.
 file(GLOB sources CONFIGURE_DEPENDS *.cu)
 foreach(source IN LISTS sources)
   cmake_path(GET source STEM name)
@@ -19,7 +19,7 @@ foreach(source IN LISTS sources)
   list(APPEND object_targets case_object_${name})
   list(APPEND all_cases ${${name}})
 endforeach()
-list(REMOVE_ITEM all_cases ${scenes})
+list(REMOVE_ITEM all_cases ${scenes} ${shared_scenes})
 
 # case_program(NAME OBJECTS ... FLAGS ...)
 add_custom_target(case_programs)
@@ -31,7 +31,7 @@ function(case_program name)
 endfunction()
 
 case_program(cases OBJECTS ${all_cases})
-case_program(scenes OBJECTS ${case} ${scenes})
+case_program(scenes OBJECTS ${case} ${scenes} ${shared_scenes})
 if(NOT FARGPU_SANITIZE)
   case_program(cases_shared OBJECTS ${all_cases} FLAGS -cudart shared -Xlinker -rpath=${CUDA_ROOT}/lib)
   case_program(scenes_stripped OBJECTS ${case} ${scenes} FLAGS -Xlinker -s)

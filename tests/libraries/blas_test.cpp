@@ -86,6 +86,17 @@ class Blas : public LibraryTest {
   float* c = nullptr;
 };
 
+TEST_F(Blas, WorksOnPinnedAndManagedMemory) {
+  EXPECT_OK(cudaMallocHost(reinterpret_cast<void**>(&a), 4 * sizeof(float)));
+  EXPECT_OK(cudaMallocManaged(reinterpret_cast<void**>(&c), 4 * sizeof(float), cudaMemAttachGlobal));
+  for (const float scale : {1.0F, 2.0F}) {
+    for (int i = 0; i < 4; ++i) a[i] = scale * static_cast<float>(i + 1);
+    EXPECT_OK(square(&kOne, &kZero));
+    EXPECT_OK(cudaDeviceSynchronize());
+    EXPECT_EQ(c[3], 22 * scale * scale);
+  }
+}
+
 TEST_F(Blas, ScalarsFollowThePointerMode) {
   for (float alpha : {1.F, 2.F, 3.F}) EXPECT_OK(square(&alpha, &kOne));
   EXPECT_THAT(result(), ElementsAre(43, 61, 91, 133));

@@ -1,5 +1,5 @@
 // What calls and copies cost a CUDA program. Prints "name value" lines. It runs on a local GPU as through fargpu.
-// Usage: costs calls|copies|endure
+// Usage: costs calls|pinned|copies|endure
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -54,6 +54,30 @@ void measure_calls(int* counter) {
               1e6 * median_of(5001, [&] {
                 return seconds_for([&] { launch(counter, 1), check(cudaStreamSynchronize(nullptr)); });
               }));
+}
+
+// In one process, before and after it fills pinned memory that no kernel touches.
+void measure_beside_pinned(int* counter) {
+  constexpr size_t kBytes = size_t{1} << 30;
+  const auto launch_and_wait = [&] {
+    return median_of(1001, [&] { return seconds_for([&] { launch(counter, 1), check(cudaDeviceSynchronize()); }); });
+  };
+  const auto queued = [&] {
+    return median_of(101, [&] {
+      check(cudaDeviceSynchronize());
+      return seconds_for([&] { launch(counter, 500); }) / 500;
+    });
+  };
+  const auto print = [&](const char* when) {
+    std::printf("queued_launch_%s_ns %.1f\n", when, 1e9 * queued());
+    std::printf("launch_and_wait_%s_us %.2f\n", when, 1e6 * launch_and_wait());
+  };
+  launch_and_wait();
+  print("alone");
+  char* pinned = nullptr;
+  check(cudaMallocHost(&pinned, kBytes));
+  std::fill_n(pinned, kBytes, 1);
+  print("beside");
 }
 
 void measure_copies() {
@@ -112,10 +136,11 @@ void endure(int* counter) {
 int main(int argc, char** argv) {
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   const std::string part = argc == 2 ? argv[1] : "";
-  if (part != "calls" && part != "copies" && part != "endure")
-    return std::fputs("usage: costs calls|copies|endure\n", stderr), 2;
+  if (part != "calls" && part != "pinned" && part != "copies" && part != "endure")
+    return std::fputs("usage: costs calls|pinned|copies|endure\n", stderr), 2;
   int* counter = nullptr;
   check(cudaMalloc(&counter, sizeof *counter));
   launch(counter, 1);
+  if (part == "pinned") return measure_beside_pinned(counter), 0;
   part == "calls" ? measure_calls(counter) : part == "copies" ? measure_copies() : endure(counter);
 }

@@ -73,13 +73,22 @@ def _over_shm(shm: Figures, local: Figures | None) -> Iterator[Row]:
         yield goal(f"256 MiB {copy.replace('_', ' ')}, shm", rate >= share * bound, detail)
 
 
+def _beside_pinned(place: str, figures: Figures) -> Iterator[Row]:
+    for name, unit in (("queued_launch", "ns"), ("launch_and_wait", "us")):
+        alone, beside = figures[f"{name}_alone_{unit}"], figures[f"{name}_beside_{unit}"]
+        detail = f"{beside:.1f} {unit}; without it {alone:.1f}; goal within 10%"
+        yield goal(f"{name.replace('_', ' ')} beside 1 GiB pinned, {place}", beside <= 1.1 * alone, detail)
+
+
 def calls_and_copies(rig: Rig) -> Iterator[Row]:
     commands: dict[str, list[Command]] = {"link": [[rig.program("bare_tcp")]]}
     for place in rig.places:
-        commands[place] = [[*rig.launcher(place), rig.program("costs"), part] for part in ("calls", "copies")]
+        commands[place] = [[*rig.launcher(place), rig.program("costs"), part] for part in ("calls", "pinned", "copies")]
     figures = _by_turns(commands)
     yield from _over_tcp(figures["tcp"], figures["link"], figures.get("local"))
     yield from _over_shm(figures["shm"], figures.get("local"))
+    for place in ("tcp", "shm"):
+        yield from _beside_pinned(place, figures[place])
 
 
 def reference_programs(rig: Rig) -> Iterator[Row]:

@@ -1,0 +1,19 @@
+// Managed memory is the driver's own in the worker. The client backs the same addresses with its replica.
+#pragma once
+
+#include "client_lib/call.h"
+
+namespace fargpu::client {
+
+CUresult allocate_managed(Call& call, Context& context, size_t size, unsigned flags, CUdeviceptr& address);
+// Waits for the work that may use it, as the driver does.
+CUresult free_managed(Call& call, CUdeviceptr address);
+
+// For a variable that the map of allocations holds. Does nothing unless the driver says that it is managed.
+CUresult adopt_if_managed(Call& call, Context& context, CUdeviceptr address, size_t size, HandleId owner);
+// Before a module or library is unloaded.
+void release_managed_variables(Call& call, HandleId owner);
+// Before the worker closes a context, which frees its managed memory.
+void release_managed_of(Call& call, const Context& context);
+
+}  // namespace fargpu::client

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "common/bytes.h"
+#include "server/worker/context.h"
+#include "server/worker/driver.h"
+
+namespace fargpu::worker {
+
+// Reads managed memory by the copy engine, which leaves each page where it is. A read by the CPU would move the
+// pages off the GPU, and the next kernel would fault them back.
+class ManagedReader {
+ public:
+  static constexpr size_t kMostBytes = 4 * kMiB;
+
+  explicit ManagedReader(const Driver& driver) : driver_(driver) {}
+
+  // Needs `mutex`, under which the copy stays valid. Null if the GPU has not delivered it in good time.
+  const std::byte* read(const Context& context, MutableBytes managed);
+  // Before a context is destroyed, which frees what this holds in it. Takes `mutex` itself.
+  void leave(const Context& context);
+
+  std::mutex mutex;
+
+ private:
+  struct Bounce {
+    CUstream stream = nullptr;
+    void* bytes = nullptr;
+    bool late = false;  // An abandoned copy may still be writing.
+  };
+
+  bool copy(Bounce& bounce, MutableBytes managed);
+
+  const Driver& driver_;
+  std::map<protocol::HandleId, Bounce> bounces_;
+};
+
+}  // namespace fargpu::worker

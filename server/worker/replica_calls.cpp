@@ -1,0 +1,79 @@
+// Mapped and managed memory.
+#include "server/worker/replica_calls.h"
+
+#include <bit>
+#include <utility>
+
+namespace fargpu::worker {
+namespace {
+
+using namespace protocol;
+
+CUresult await_round(Call& call, const AwaitRound& message) {
+  call.worker().replicas.await_round(message.round, call.thread().context.get());
+  return CUDA_SUCCESS;
+}
+
+CUresult allocate_managed(Call& call, const AllocateManaged& message) {
+  if (!call.thread().context) return CUDA_ERROR_INVALID_CONTEXT;
+  CUdeviceptr address = 0;
+  FARGPU_TRY(call.worker().replicas.allocate_managed(message, call.thread().context, address));
+  call.output().put(address);
+  return CUDA_SUCCESS;
+}
+
+CUresult adopt_managed(Call& call, const AdoptManaged& message) {
+  if (!call.thread().context) return CUDA_ERROR_INVALID_CONTEXT;
+  return call.worker().replicas.adopt_managed(message, call.thread().context);
+}
+
+CUresult close_replica(Call& call, const CloseReplica& message) { return call.worker().replicas.close(message); }
+
+CUresult map_block(Call& call, const MapBlock& message) {
+  Worker& worker = call.worker();
+  if (!call.thread().context) return CUDA_ERROR_INVALID_CONTEXT;
+  const MutableBytes view = worker.link.view(std::bit_cast<transport::RegionKey>(message.region));
+  if (message.size == 0 || view.size() < message.size) throw ProtocolError("a block is empty or is not mapped");
+  Block block{.context = call.thread().context->id, .alias = worker.replicas.alias(message.address, view)};
+  block.bytes = {block.alias ? block.alias.get() : view.data(), message.size};
+  const HandleId handle = address_of(block.bytes.data());
+  FARGPU_TRY(worker.blocks.open(std::move(block)));
+  call.output().put(handle);
+  return CUDA_SUCCESS;
+}
+
+CUmemLocation managed_location(const ManagedRange& range) {
+  const bool known = range.location_type >= 0 && range.location_type <= CU_MEM_LOCATION_TYPE_HOST_NUMA_CURRENT;
+  return {known ? static_cast<CUmemLocationType>(range.location_type) : CU_MEM_LOCATION_TYPE_INVALID,
+          range.location_id};
+}
+
+CUresult prefetch_managed(Call& call, const PrefetchManaged& message) {
+  auto* stream = call.real<CUstream>(message.stream);
+  FARGPU_TRY(call.verdict());
+  const ManagedRange& range = message.range;
+  return call.driver().cuMemPrefetchAsync(range.address, range.size, managed_location(range), 0, stream);
+}
+
+CUresult advise_managed(Call& call, const AdviseManaged& message) {
+  if (message.advice > CU_MEM_ADVISE_UNSET_ACCESSED_BY) return CUDA_ERROR_INVALID_VALUE;
+  const ManagedRange& range = message.range;
+  return call.driver().cuMemAdvise(range.address, range.size, static_cast<CUmem_advise>(message.advice),
+                                   managed_location(range));
+}
+
+constexpr Handler kReplicaHandlers[] = {
+    handler_for<AwaitRound, await_round>(true),
+    handler_for<AllocateManaged, allocate_managed>(true),
+    handler_for<AdoptManaged, adopt_managed>(true),
+    handler_for<CloseReplica, close_replica>(),
+    handler_for<MapBlock, map_block>(),
+    handler_for<PrefetchManaged, prefetch_managed>(),
+    handler_for<AdviseManaged, advise_managed>(),
+};
+
+}  // namespace
+
+std::span<const Handler> replica_handlers() { return kReplicaHandlers; }
+
+}  // namespace fargpu::worker
