@@ -45,15 +45,10 @@ inline constexpr Variable kShmDir{"FARGPU_SHM_DIR", "/dev/shm", "Where both ends
 inline constexpr Variable kWindowBase{"FARGPU_WINDOW_BASE", "0x200000000000", "Where the servers' addresses start"};
 inline constexpr Variable kWindowSize{"FARGPU_WINDOW_SIZE", "2 TiB", "Addresses for each server"};
 
-<<<<<<< HEAD
-inline constexpr std::array kAll{kServers,    kEmulate, kLocal,       kTransport, kKeyFile, kReport,    kChunk,
-                                 kDepth,      kStripes, kRdmaDevices, kGidIndex,  kShmDir,  kGpuDirect, kWindowBase,
-                                 kWindowSize, kLease,   kLeaseName,   kWait,      kSpread,  kTls,       kResume};
-=======
-inline constexpr std::array kAll{kServers,    kEmulate, kLocal,       kTransport, kKeyFile, kReport,        kChunk,
-                                 kDepth,      kStripes, kRdmaDevices, kGidIndex,  kShmDir,  kGpuDirect,     kWindowBase,
-                                 kWindowSize, kLease,   kLeaseName,   kWait,      kSpread,  kShareAllPinned};
->>>>>>> 6b74887 (Share mapped and managed memory with kernels)
+inline constexpr std::array kAll{kServers,   kEmulate,    kLocal,      kTransport,     kKeyFile,   kReport,
+                                 kChunk,     kDepth,      kStripes,    kRdmaDevices,   kGidIndex,  kShmDir,
+                                 kGpuDirect, kWindowBase, kWindowSize, kLease,         kLeaseName, kWait,
+                                 kSpread,    kTls,        kResume,     kShareAllPinned};
 
 }  // namespace variables
 
