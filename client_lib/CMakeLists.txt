@@ -9,3 +9,4 @@ fargpu_library(fargpu_client
 target_sources(fargpu_client PRIVATE jit.cpp)
 target_sources(fargpu_client PRIVATE driver_callbacks.cpp offered_calls.cpp)
 target_sources(fargpu_client PRIVATE managed_memory.cpp mirror.cpp shared_memory.cpp)
+target_sources(fargpu_client PRIVATE graphs.cpp)

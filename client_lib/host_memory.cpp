@@ -5,10 +5,12 @@
 #include <bit>
 #include <utility>
 
+#include "client_lib/graphs.h"
 #include "client_lib/shared_memory.h"
 #include "client_lib/waits.h"
 #include "common/fixed_mapping.h"
 #include "common/page_use.h"
+#include "protocol/graph_calls.h"
 #include "protocol/replica_calls.h"
 
 namespace fargpu::client {
@@ -164,12 +166,19 @@ const transport::Region* exposed_region(HostBlock& block, const Server& server) 
   return entry->second.get();
 }
 
-CUresult twin_for(Call& call, Context& context, const Place& host, const Extent& extent, bool upload,
-                  HandleId& handle) {
+CUresult twin_for(Call& call, Context& context, const Place& host, const Extent& extent, bool upload, HandleId& handle,
+                  uint64_t spelling) {
   Client& client = call.client;
+  ++GraphRecords::instance().twin_claims;
   client.graphs_touch_host = true;
-  const std::array<uint64_t, 8> key{host.address,  host.pitch,   host.rows,        extent.width,
-                                    extent.height, extent.depth, upload ? 1U : 0U, context.id};
+  const std::array<uint64_t, 8> key{host.address,
+                                    host.pitch,
+                                    host.rows,
+                                    extent.width,
+                                    extent.height,
+                                    extent.depth,
+                                    spelling << 1 | (upload ? 1U : 0U),
+                                    context.id};
   if (const auto known = client.twins.find(key); known != client.twins.end()) {
     handle = known->second.handle;
     return CUDA_SUCCESS;
@@ -177,7 +186,10 @@ CUresult twin_for(Call& call, Context& context, const Place& host, const Extent&
   Session& session = *context.server().session;
   const auto twin = std::make_shared<TwinAddress>();
   const uint64_t function = client.host_functions.add(
-      [&session, twin, host, extent, upload](CUresult) { move_twin(session, *twin, host, extent, upload); }, true);
+      [&session, twin, host, extent, upload](CUresult why) {
+        move_twin(session, *twin, host, extent, upload || why == kFillTwin);
+      },
+      true);
   const CUresult status = call.send(context, Mode::kBlocking, OpenBlock{{}, extent.bytes(), 0, function});
   if (status != CUDA_SUCCESS) {
     client.host_functions.remove(function);

@@ -15,7 +15,8 @@ void forget_twins(Client& client, const Context& context);
 const transport::Region* exposed_region(HostBlock& block, const Server& server);
 
 // The worker's block for a captured copy. The graph has it filled from `host`, or emptied into it, at each launch.
+// Copies with another `spelling` get another.
 CUresult twin_for(Call& call, Context& context, const protocol::Place& host, const protocol::Extent& extent,
-                  bool upload, HandleId& handle);
+                  bool upload, HandleId& handle, uint64_t spelling = 0);
 
 }  // namespace fargpu::client

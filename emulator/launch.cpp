@@ -332,5 +332,15 @@ CUresult cuLaunchCooperativeKernel(CUfunction function, unsigned grid_x, unsigne
   return cuLaunchKernelEx(&config, function, parameters, nullptr);
 }
 
+// The grids run by themselves: they have no barrier in common.
+CUresult cuLaunchCooperativeKernelMultiDevice(CUDA_LAUNCH_PARAMS* launches, unsigned count, unsigned /*flags*/) {
+  if (launches == nullptr || count == 0) return CUDA_ERROR_INVALID_VALUE;
+  for (const auto& [function, gx, gy, gz, bx, by, bz, shared, stream, parameters] : std::span(launches, count)) {
+    const CUresult result = cuLaunchCooperativeKernel(function, gx, gy, gz, bx, by, bz, shared, stream, parameters);
+    if (result != CUDA_SUCCESS) return result;
+  }
+  return CUDA_SUCCESS;
+}
+
 }  // extern "C"
 }  // namespace fargpu::emulator

@@ -114,20 +114,4 @@ CUresult cuThreadExchangeStreamCaptureMode(Call& call, CUstreamCaptureMode* mode
   return CUDA_SUCCESS;
 }
 
-CUresult cuGraphLaunch(Call& call, CUgraphExec hGraphExec, CUstream hStream) {
-  Client& client = call.client;
-  Stream* stream = nullptr;
-  FARGPU_TRY(call.find(hStream, stream));
-  if (client.graphs_touch_host) client.note_host_effect(*stream);
-  call.hints.state = client.graphs_destroyed;
-  // A graph cannot be launched while memory from its last launch is live, and only the driver knows if it is.
-  call.hints.needs_verdict = client.graphs_allocate || !stream->context->server().captures.empty();
-  return remote::cuGraphLaunch(call, hGraphExec, hStream);
-}
-
-CUresult cuGraphExecDestroy(Call& call, CUgraphExec hGraphExec) {
-  ++call.client.graphs_destroyed;  // No launch is proven any more, so a stale handle fails at once.
-  return remote::cuGraphExecDestroy(call, hGraphExec);
-}
-
 }  // namespace fargpu::client::intercept

@@ -1,6 +1,7 @@
 // Contexts, and each thread's stack of them. A worker only ever hears which one is current.
 #include "client_lib/contexts.h"
 
+#include "client_lib/graphs.h"
 #include "client_lib/waits.h"
 #include "driver_calls.h"
 #include "interceptors/driver/entry.h"
@@ -161,7 +162,9 @@ CUresult cuCtxSynchronize(Call& call) { return cuCtxSynchronize_v2(call, nullptr
 CUresult cuCtxSynchronize_v2(Call& call, CUcontext ctx) {
   Context* context = nullptr;
   FARGPU_TRY(call.find(ctx, context));
-  return synchronize(call, *context);
+  FARGPU_TRY(synchronize(call, *context));
+  close_unused_twins(call, context->server());
+  return CUDA_SUCCESS;
 }
 
 CUresult cuCtxSetFlags(Call& call, unsigned flags) {

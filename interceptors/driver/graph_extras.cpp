@@ -1,6 +1,7 @@
 // The parts of the graph API that reach back to the client: a file, and the destructors of user objects.
 #include <cstdio>
 
+#include "client_lib/graphs.h"
 #include "driver_calls.h"
 #include "interceptors/driver/entry.h"
 #include "protocol/framework_calls.h"
@@ -10,9 +11,10 @@ namespace fargpu::client::intercept {
 using namespace protocol;
 
 CUresult cuGraphDebugDotPrint(Call& call, CUgraph hGraph, const char* path, unsigned flags) {
-  const uint32_t maker = maker_of(id_of(hGraph));
-  if (path == nullptr || maker == kClientMaker || maker > call.client.servers.size()) return CUDA_ERROR_INVALID_VALUE;
-  FARGPU_TRY(call.send(Route(call.client.servers[maker - 1]), Mode::kOrdered, PrintGraph{id_of(hGraph), flags}));
+  Server* server = nullptr;
+  FARGPU_TRY(server_of(call, id_of(hGraph), server));
+  if (path == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  FARGPU_TRY(call.send(Route(*server), Mode::kOrdered, PrintGraph{id_of(hGraph), flags}));
   const Bytes drawing = call.outputs().rest();
   std::FILE* file = std::fopen(path, "we");
   if (file == nullptr) return CUDA_ERROR_OPERATING_SYSTEM;

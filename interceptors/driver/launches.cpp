@@ -1,5 +1,8 @@
 // Kernel launches. One that is within the limits that the client knows is queued. Any other goes to the driver for
 // its verdict, so that it fails at once and with the driver's own code.
+#include "interceptors/driver/launches.h"
+
+#include <algorithm>
 #include <cstdlib>
 
 #include "client_lib/code.h"
@@ -7,6 +10,7 @@
 #include "client_lib/waits.h"
 #include "driver_calls.h"
 #include "interceptors/driver/entry.h"
+#include "protocol/graph_calls.h"
 
 namespace fargpu::client::intercept {
 namespace {
@@ -78,9 +82,6 @@ CUresult put_attributes(Call& call, std::span<const CUlaunchAttribute> attribute
                                                                   : sizeof(CUevent) + sizeof(int);
         break;
       }
-      case CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE:
-        static std::atomic_flag named;
-        return refuse("a launch with CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE", named);
       default:
         if (given.id > CU_LAUNCH_ATTRIBUTE_NVLINK_UTIL_CENTRIC_SCHEDULING) size = sizeof given.value;
     }
@@ -120,6 +121,18 @@ CUresult put_parameters(const Function& function, void** parameters, Buffer& out
   return CUDA_SUCCESS;
 }
 
+bool asks_for_device_node(const CUlaunchAttribute& attribute) {
+  return attribute.id == CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE;
+}
+
+// The handles by which kernels update a captured launch come back in its attributes.
+void take_device_nodes(Call& call, const CUlaunchConfig& config) {
+  for (CUlaunchAttribute& attribute : std::span(config.attrs, config.numAttrs)) {
+    if (asks_for_device_node(attribute))
+      attribute.value.deviceUpdatableKernelNode.devNode = call.outputs().get<CUgraphDeviceNode>();
+  }
+}
+
 CUresult launch(Call& call, const CUlaunchConfig& config, CUfunction handle, void** parameters, void** extra,
                 Launch::Form form) {
   Stream* stream = nullptr;
@@ -130,14 +143,14 @@ CUresult launch(Call& call, const CUlaunchConfig& config, CUfunction handle, voi
   FARGPU_TRY(describe_function(call, *function));
   if (call.waits() != waits) FARGPU_TRY(call.find(config.hStream, stream));
   if (&function->context->owner() != &stream->context->owner()) return CUDA_ERROR_INVALID_HANDLE;
-  if ((parameters != nullptr && extra != nullptr) || config.numAttrs > UINT16_MAX) return CUDA_ERROR_INVALID_VALUE;
+  if (config.numAttrs > UINT16_MAX) return CUDA_ERROR_INVALID_VALUE;
   if (config.numAttrs != 0 && config.attrs == nullptr) return CUDA_ERROR_INVALID_VALUE;
 
   Buffer& tail = call.thread().scratch;
   tail.clear();
   FARGPU_TRY(put_attributes(call, {config.attrs, config.numAttrs}, tail));
   const size_t attribute_bytes = tail.size();
-  FARGPU_TRY(extra != nullptr ? put_packed(extra, tail) : put_parameters(*function, parameters, tail));
+  FARGPU_TRY(put_kernel_parameters(*function, parameters, extra, tail));
   const uint64_t waits_before_sharing = call.waits();
   share_addresses_in(call, *function->context, tail.bytes().subspan(attribute_bytes));
   if (call.waits() != waits_before_sharing) FARGPU_TRY(call.find(config.hStream, stream));
@@ -159,7 +172,13 @@ CUresult launch(Call& call, const CUlaunchConfig& config, CUfunction handle, voi
     shape = shape_of(message, *function, tail.bytes().first(attribute_bytes)) + std::to_string(parameter_bytes);
     certain = certain && call.client.memo.find(shape) != nullptr;
   }
-  FARGPU_TRY(call.submit(*stream, message, certain, tail.bytes()));
+  const bool updatable = std::ranges::any_of(std::span(config.attrs, config.numAttrs), asks_for_device_node);
+  if (updatable && !function->context->server().serves(PutNode::kId)) {
+    static std::atomic_flag named;
+    return refuse("CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE on an older fargpud", named);
+  }
+  FARGPU_TRY(call.submit(*stream, message, certain && !updatable, tail.bytes()));
+  if (updatable) take_device_nodes(call, config);
   function->launched = true;
   if (!plain && !certain) call.client.memo.add(std::move(shape), CUDA_SUCCESS, {});
   const bool blocks = launches_block() && function->context->server().captures.empty();
@@ -168,6 +187,11 @@ CUresult launch(Call& call, const CUlaunchConfig& config, CUfunction handle, voi
 }
 
 }  // namespace
+
+CUresult put_kernel_parameters(const Function& function, void** parameters, void** extra, Buffer& output) {
+  if (parameters != nullptr && extra != nullptr) return CUDA_ERROR_INVALID_VALUE;
+  return extra != nullptr ? put_packed(extra, output) : put_parameters(function, parameters, output);
+}
 
 CUresult cuLaunchKernel(Call& call, CUfunction f, unsigned gridDimX, unsigned gridDimY, unsigned gridDimZ,
                         unsigned blockDimX, unsigned blockDimY, unsigned blockDimZ, unsigned sharedMemBytes,

@@ -1,31 +1,112 @@
-// Words that a stream writes to device memory.
+// Words that a stream waits for and writes. The server's driver does both, in host memory on its own copy of the word.
+#include "interceptors/driver/stream_values.h"
+
+#include "client_lib/shared_memory.h"
+#include "client_lib/waits.h"
 #include "driver_calls.h"
 #include "interceptors/driver/entry.h"
 
 namespace fargpu::client::intercept {
 namespace {
 
-// A write is queued if it is plainly valid. Otherwise the driver judges it.
-CUresult prepare_write(Call& call, CUdeviceptr address, size_t size, unsigned flags) {
-  MemoryMap& memory = call.client.memory;
-  if (const Allocation* allocation = memory.find(address); allocation != nullptr && allocation->host) {
-    static std::atomic_flag named;
-    return refuse("cuStreamWriteValue to host memory", named);
+// The driver's limit.
+constexpr unsigned kMostBatchedWords = 255;
+
+struct StreamWord {
+  CUdeviceptr address = 0;
+  size_t size = 0;  // 0 for an operation on no word.
+  unsigned flags = 0;
+  bool waits = false;
+};
+
+StreamWord word_of(const CUstreamBatchMemOpParams& entry) {
+  switch (entry.operation) {
+    case CU_STREAM_MEM_OP_WAIT_VALUE_32:
+    case CU_STREAM_MEM_OP_WAIT_VALUE_64:
+      return {entry.waitValue.address, entry.operation == CU_STREAM_MEM_OP_WAIT_VALUE_32 ? 4U : 8U,
+              entry.waitValue.flags, true};
+    case CU_STREAM_MEM_OP_WRITE_VALUE_32:
+    case CU_STREAM_MEM_OP_WRITE_VALUE_64:
+      return {entry.writeValue.address, entry.operation == CU_STREAM_MEM_OP_WRITE_VALUE_32 ? 4U : 8U,
+              entry.writeValue.flags, false};
+    default:
+      return {};
   }
-  call.hints.needs_verdict = !memory.trusts(address, size) || address % size != 0 || flags != 0;
-  return CUDA_SUCCESS;
+}
+
+// A flag in host memory stands for other memory, which must have travelled by the time that the flag is acted on. A
+// host function is the point at which everything does.
+CUresult settle_host_memory(Call& call, Stream& stream) {
+  return queue_host_function(call, stream, [](CUresult) {}, false);
+}
+
+// The operations are queued if they are plainly valid. Otherwise the driver judges them.
+template <class Send>
+CUresult submit_words(Call& call, CUstream handle, std::span<const StreamWord> words, bool plain, const Send& send) {
+  Client& client = call.client;
+  Stream* stream = nullptr;
+  FARGPU_TRY(call.find(handle, stream));
+  const StreamRef kept = stream->shared_from_this();
+  bool waits = false;
+  bool waits_on_host = false;
+  bool writes_to_host = false;
+  for (const StreamWord& word : words) {
+    plain = plain && word.size != 0 && word.address % word.size == 0 && client.memory.trusts(word.address, word.size) &&
+            word.flags <= (word.waits ? unsigned{CU_STREAM_WAIT_VALUE_NOR} : 0U);
+    waits |= word.waits;
+    if (const Allocation* allocation = client.memory.find(word.address); allocation != nullptr && allocation->host) {
+      (word.waits ? waits_on_host : writes_to_host) = true;
+      FARGPU_TRY(share_with_device(call, *stream->context, word.address));
+    }
+  }
+  bool captured = false;
+  FARGPU_TRY(is_captured(call, *stream, captured));
+  if (writes_to_host && !captured) FARGPU_TRY(settle_host_memory(call, *stream));
+  // Until a wait is over, the program may still change what later copies read.
+  if (waits && !captured) client.note_host_effect(*stream);
+  client.graphs_touch_host |= waits && captured;
+  call.hints.needs_verdict = !plain;
+  FARGPU_TRY(send());
+  return waits_on_host && !captured ? settle_host_memory(call, *stream) : CUDA_SUCCESS;
+}
+
+template <auto Remote, class Value>
+CUresult submit_word(Call& call, CUstream stream, CUdeviceptr address, Value value, unsigned flags, bool waits) {
+  const StreamWord word{address, sizeof value, flags, waits};
+  return submit_words(call, stream, {&word, 1}, true, [&] { return Remote(call, stream, address, value, flags); });
 }
 
 }  // namespace
 
+CUresult share_batch_words(Call& call, Context& context, std::span<const CUstreamBatchMemOpParams> batch) {
+  for (const CUstreamBatchMemOpParams& entry : batch)
+    FARGPU_TRY(share_with_device(call, context, word_of(entry).address));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamWaitValue32(Call& call, CUstream stream, CUdeviceptr addr, cuuint32_t value, unsigned flags) {
+  return submit_word<remote::cuStreamWaitValue32>(call, stream, addr, value, flags, true);
+}
+
+CUresult cuStreamWaitValue64(Call& call, CUstream stream, CUdeviceptr addr, cuuint64_t value, unsigned flags) {
+  return submit_word<remote::cuStreamWaitValue64>(call, stream, addr, value, flags, true);
+}
+
 CUresult cuStreamWriteValue32(Call& call, CUstream stream, CUdeviceptr addr, cuuint32_t value, unsigned flags) {
-  FARGPU_TRY(prepare_write(call, addr, sizeof value, flags));
-  return remote::cuStreamWriteValue32(call, stream, addr, value, flags);
+  return submit_word<remote::cuStreamWriteValue32>(call, stream, addr, value, flags, false);
 }
 
 CUresult cuStreamWriteValue64(Call& call, CUstream stream, CUdeviceptr addr, cuuint64_t value, unsigned flags) {
-  FARGPU_TRY(prepare_write(call, addr, sizeof value, flags));
-  return remote::cuStreamWriteValue64(call, stream, addr, value, flags);
+  return submit_word<remote::cuStreamWriteValue64>(call, stream, addr, value, flags, false);
+}
+
+CUresult cuStreamBatchMemOp(Call& call, CUstream stream, unsigned count, CUstreamBatchMemOpParams* paramArray,
+                            unsigned flags) {
+  if (count != 0 && paramArray == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  std::vector<StreamWord> words;
+  for (const CUstreamBatchMemOpParams& entry : std::span(paramArray, count)) words.push_back(word_of(entry));
+  return submit_words(call, stream, words, flags == 0 && count - 1 < kMostBatchedWords,
+                      [&] { return remote::cuStreamBatchMemOp(call, stream, count, paramArray, flags); });
 }
 
 }  // namespace fargpu::client::intercept

@@ -1,4 +1,5 @@
 // Streams, and the host functions in them.
+#include "client_lib/graphs.h"
 #include "client_lib/waits.h"
 #include "driver_calls.h"
 #include "interceptors/driver/capture.h"
@@ -69,7 +70,10 @@ CUresult cuStreamGetCtx_v2(Call& call, CUstream hStream, CUcontext* pCtx, CUgree
 CUresult cuStreamSynchronize(Call& call, CUstream hStream) {
   Stream* stream = nullptr;
   FARGPU_TRY(call.find(hStream, stream));
-  return synchronize(call, *stream);
+  Server& server = stream->context->server();
+  FARGPU_TRY(synchronize(call, *stream));
+  close_unused_twins(call, server);
+  return CUDA_SUCCESS;
 }
 
 CUresult cuStreamQuery(Call& call, CUstream hStream) {
@@ -88,6 +92,13 @@ CUresult cuLaunchHostFunc(Call& call, CUstream hStream, CUhostFn fn, void* userD
   Stream* stream = nullptr;
   FARGPU_TRY(call.find(hStream, stream));
   if (fn == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  const StreamRef kept = stream->shared_from_this();
+  bool captured = false;
+  FARGPU_TRY(is_captured(call, *stream, captured));
+  if (captured) {
+    return call.submit(
+        *stream, protocol::QueueHostFunction{stream->handle, host_node_function(call.client, fn, userData), 0}, false);
+  }
   return queue_host_function(call, *stream, [fn, userData](CUresult) { fn(userData); }, false);
 }
 

@@ -6,6 +6,7 @@ fargpu_library(fargpu_worker_parts
           helper_streams.cpp probe_calls.cpp ${DRIVER_GENERATED}/driver_handlers.cpp
   USES fargpu_protocol fargpu_admission fargpu_transport)
 target_sources(fargpu_worker_parts PRIVATE managed_reader.cpp replica_calls.cpp replica_pages.cpp replicas.cpp)
+target_sources(fargpu_worker_parts PRIVATE graph_calls.cpp)
 add_subdirectory(libraries)
 
 target_link_libraries(fargpu_worker_parts PUBLIC fargpu_tenancy)

@@ -153,7 +153,12 @@ CUresult launch(Call& call, const Launch& message) {
     return call.driver().cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra);
   }
   const CUlaunchConfig config{gx, gy, gz, bx, by, bz, shared, stream, attributes.data(), message.attributes};
-  return call.driver().cuLaunchKernelEx(&config, function, parameters, extra);
+  FARGPU_TRY(call.driver().cuLaunchKernelEx(&config, function, parameters, extra));
+  for (const auto& [id, padding, value] : attributes) {
+    if (id == CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE)
+      call.output().put(value.deviceUpdatableKernelNode.devNode);
+  }
+  return CUDA_SUCCESS;
 }
 
 constexpr Handler kCodeHandlers[] = {

@@ -32,9 +32,10 @@ FrameReader reader_for(transport::Channel& channel, std::chrono::microseconds sp
 
 Dispatcher::Dispatcher(Worker& worker)
     : worker_(worker), calls_(reader_for(worker.link.channel(transport::ChannelId::kCalls), kCallSpin)) {
-  for (const auto group : {generated_handlers(), array_handlers(), resource_handlers(), session_handlers(),
-                           code_handlers(), linker_handlers(), stream_handlers(), copy_handlers(), framework_handlers(),
-                           nvml_handlers(), library_handlers(), probe_handlers(), replica_handlers()}) {
+  for (const auto group :
+       {generated_handlers(), array_handlers(), resource_handlers(), session_handlers(), code_handlers(),
+        linker_handlers(), stream_handlers(), copy_handlers(), framework_handlers(), nvml_handlers(),
+        library_handlers(), probe_handlers(), replica_handlers(), graph_handlers()}) {
     for (const Handler& handler : group) {
       if (own_tenancy().only_watches && handler.id != OpenSession::kId && group.data() != nvml_handlers().data())
         continue;

@@ -27,6 +27,7 @@ std::span<const Handler> resource_handlers();
 std::span<const Handler> session_handlers();
 std::span<const Handler> code_handlers();
 std::span<const Handler> stream_handlers();
+std::span<const Handler> graph_handlers();
 std::span<const Handler> copy_handlers();
 std::span<const Handler> probe_handlers();
 
@@ -34,6 +35,13 @@ std::span<const Handler> probe_handlers();
 namespace hook {
 CUresult cuEventDestroy(Call& call, CUevent event);
 CUresult cuPointerGetAttribute(Call& call, void* data, CUpointer_attribute attribute, CUdeviceptr address);
+CUresult cuGraphCreate(Call& call, CUgraph* made, unsigned flags);
+CUresult cuGraphClone(Call& call, CUgraph* made, CUgraph original);
+CUresult cuStreamEndCapture(Call& call, CUstream stream, CUgraph* graph);
+CUresult cuGraphDestroy(Call& call, CUgraph graph);
+CUresult cuGraphLaunch(Call& call, CUgraphExec executable, CUstream stream);
+CUresult cuGraphNodeSetEnabled(Call& call, CUgraphExec executable, CUgraphNode node, unsigned enabled);
+CUresult cuGraphExecDestroy(Call& call, CUgraphExec executable);
 CUresult cuGraphInstantiateWithFlags(Call& call, CUgraphExec* made, CUgraph graph, unsigned long long flags);
 CUresult cuGraphInstantiateWithParams(Call& call, CUgraphExec* made, CUgraph graph,
                                       CUDA_GRAPH_INSTANTIATE_PARAMS* parameters);

@@ -40,6 +40,22 @@ void Handles::attach(HandleId id, std::shared_ptr<const void> detail) {
   if (const auto found = entries_.find(id); found != entries_.end()) found->second.object.detail = std::move(detail);
 }
 
+HandleId Handles::id_for(uint64_t real, Kind kind) const {
+  const std::lock_guard lock(mutex_);
+  if (real == 0) return 0;
+  for (const auto& [id, entry] : entries_) {
+    if (entry.object.real == real && entry.object.kind == kind) return id;
+  }
+  return 0;
+}
+
+void Handles::adopt(HandleId id, HandleId parent) {
+  const std::lock_guard lock(mutex_);
+  if (!entries_.contains(id) || !entries_.contains(parent)) return;
+  entries_.at(id).object.parent = parent;
+  entries_.at(parent).children.insert(id);
+}
+
 void Handles::end(HandleId id) {
   const std::lock_guard lock(mutex_);
   if (const auto found = entries_.find(id); found != entries_.end() && --found->second.uses <= 0) erase(id);

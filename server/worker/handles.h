@@ -37,6 +37,10 @@ class Handles {
   // The id that the object already has, or a new one. Each `counted` mention needs its own end().
   HandleId intern(Object object, bool counted = false);
   void attach(HandleId id, std::shared_ptr<const void> detail);
+  // The id of a live object that the driver has named, or 0.
+  HandleId id_for(uint64_t real, Kind kind) const;
+  // Gives an object that had no parent one.
+  void adopt(HandleId id, HandleId parent);
   void end(HandleId id);
   void end_context(HandleId context);
 

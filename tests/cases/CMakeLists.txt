@@ -11,15 +11,19 @@ if(FARGPU_SANITIZE)
 endif()
 
 # Each file but *scenes.cu holds cases for the program `cases`.
+# Clusters need code for Hopper. A kernel's own launches need -rdc, and so are a program of their own.
+set(special_launches_flags -gencode=arch=compute_75,code=compute_75 -gencode=arch=compute_90,code=compute_90)
+set(device_launches_flags -rdc=true)
 file(GLOB sources CONFIGURE_DEPENDS *.cu)
 foreach(source IN LISTS sources)
   cmake_path(GET source STEM name)
   set(${name} ${CMAKE_CURRENT_BINARY_DIR}/${name}.o)
-  fargpu_cuda_program(case_object_${name} OUTPUT ${${name}} SOURCES ${name}.cu FLAGS ${compile} DEPENDS case.h)
+  fargpu_cuda_program(case_object_${name} OUTPUT ${${name}} SOURCES ${name}.cu FLAGS ${compile} ${${name}_flags}
+    DEPENDS case.h)
   list(APPEND object_targets case_object_${name})
   list(APPEND all_cases ${${name}})
 endforeach()
-list(REMOVE_ITEM all_cases ${scenes} ${shared_scenes})
+list(REMOVE_ITEM all_cases ${device_launches} ${scenes} ${shared_scenes})
 
 # case_program(NAME OBJECTS ... FLAGS ...)
 add_custom_target(case_programs)
@@ -32,6 +36,7 @@ endfunction()
 
 case_program(cases OBJECTS ${all_cases})
 case_program(scenes OBJECTS ${case} ${scenes} ${shared_scenes})
+case_program(device_launches OBJECTS ${case} ${device_launches} FLAGS -rdc=true)
 if(NOT FARGPU_SANITIZE)
   case_program(cases_shared OBJECTS ${all_cases} FLAGS -cudart shared -Xlinker -rpath=${CUDA_ROOT}/lib)
   case_program(scenes_stripped OBJECTS ${case} ${scenes} FLAGS -Xlinker -s)

@@ -180,3 +180,57 @@ CASE(hear_of_a_fault_before_waiting) {
   while (cudaEventQuery(event) == cudaErrorNotReady) usleep(100);
   CHECK_EQ(cudaDeviceSynchronize(), cudaErrorAssert);
 }
+
+// Of ten graphs that each copy from other host memory, a clone of one and an instance of another are left.
+CASE(keep_two_of_many_twins) {
+  constexpr size_t kBytes = 77 * 4096;
+  std::vector<char> host(kBytes + 10);
+  int* device = on_device(kBytes / 4);
+  for (int i = 0; i < 10; ++i) {
+    cudaGraph_t graph, clone;
+    cudaGraphNode_t node;
+    cudaGraphExec_t executable;
+    OK(cudaGraphCreate(&graph, 0));
+    OK(cudaGraphAddMemcpyNode1D(&node, graph, nullptr, 0, device, &host[i], kBytes, kUp));
+    if (i == 3) OK(cudaGraphClone(&clone, graph));
+    OK(cudaGraphInstantiate(&executable, graph, 0));
+    OK(cudaGraphLaunch(executable, nullptr));
+    OK(cudaGraphDestroy(graph));
+    if (i != 6) OK(cudaGraphExecDestroy(executable));
+  }
+  OK(cudaDeviceSynchronize());
+  read_word(device);
+  std::puts("ready");
+  std::fflush(stdout);
+  pause();
+}
+
+CASE(change_and_launch_a_graph) {
+  int* device = on_device(1);
+  int* host = pinned(2);
+  cudaStream_t stream = make_stream();
+  cudaGraph_t graph;
+  OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+  add(device, 1, 0, stream);
+  OK(cudaMemcpyAsync(host, device, 4, kDown, stream));
+  OK(cudaStreamEndCapture(stream, &graph));
+  cudaGraphNode_t nodes[2];
+  size_t count = 2;
+  cudaKernelNodeParams kernel;
+  cudaGraphExec_t executable;
+  OK(cudaGraphGetNodes(graph, nodes, &count));
+  OK(cudaGraphKernelNodeGetParams(nodes[0], &kernel));
+  OK(cudaGraphInstantiate(&executable, graph, 0));
+  const int steps = number("STEPS");
+  for (int step = 1; step <= steps; ++step) {
+    void* arguments[] = {kernel.kernelParams[0], kernel.kernelParams[1], &step};
+    cudaKernelNodeParams changed = kernel;
+    changed.kernelParams = arguments;
+    OK(cudaGraphExecKernelNodeSetParams(executable, nodes[0], &changed));
+    OK(cudaGraphExecMemcpyNodeSetParams1D(executable, nodes[1], host + step % 2, device, 4, kDown));
+    OK(cudaGraphLaunch(executable, stream));
+    OK(cuStreamWaitValue32(stream, reinterpret_cast<CUdeviceptr>(device), step, CU_STREAM_WAIT_VALUE_GEQ));
+  }
+  OK(cudaStreamSynchronize(stream));
+  CHECK_EQ(host[steps % 2], steps * (steps + 1) / 2);
+}

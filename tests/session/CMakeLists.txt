@@ -5,6 +5,7 @@ fargpu_test(session_test
 target_sources(session_test PRIVATE frameworks_test.cpp link_test.cpp)
 target_sources(session_test PRIVATE frameworks_test.cpp)
 target_sources(session_test PRIVATE shared_memory_test.cpp)
+target_sources(session_test PRIVATE graphs_test.cpp)
 add_dependencies(session_test case_programs fargpud fargpu_emulator fargpu_tool fargpu_worker)
 
 if(NOT FARGPU_SANITIZE)

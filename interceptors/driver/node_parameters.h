@@ -1,0 +1,22 @@
+// A graph node's parameters, to the server and back. Every function for one type of node comes to these.
+#pragma once
+
+#include "client_lib/call.h"
+
+namespace fargpu::client::intercept {
+
+struct NodeEdges {
+  const CUgraphNode* nodes = nullptr;
+  size_t count = 0;
+  const CUgraphEdgeData* data = nullptr;
+};
+
+// Fills in an allocation's address and a conditional node's bodies.
+CUresult add_node(Call& call, CUgraphNode* added, CUgraph graph, const NodeEdges& dependencies,
+                  CUgraphNodeParams& node);
+CUresult set_node(Call& call, CUgraphNode handle, const CUgraphNodeParams& node);
+CUresult set_node(Call& call, CUgraphExec executable, CUgraphNode handle, const CUgraphNodeParams& node);
+// For the type that `node` has. Its arrays last until the node changes or its graph is destroyed.
+CUresult get_node(Call& call, CUgraphNode handle, CUgraphNodeParams& node);
+
+}  // namespace fargpu::client::intercept

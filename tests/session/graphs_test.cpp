@@ -1,0 +1,51 @@
+// What a graph costs the worker, and kernels that launch kernels.
+#include <gtest/gtest.h>
+
+#include <fstream>
+
+#include "tests/session/client.h"
+
+namespace fargpu::test {
+namespace {
+
+// Over shared memory each twin is a mapping of its own, and the scene's have a size that nothing else has.
+size_t count_twins(pid_t worker) {
+  constexpr unsigned long kTwinBytes = 77UL * 4096;
+  std::ifstream maps("/proc/" + std::to_string(worker) + "/maps");
+  size_t twins = 0;
+  for (std::string line; std::getline(maps, line);) {
+    const unsigned long size = std::stoul(line.substr(line.find('-') + 1), nullptr, 16) - std::stoul(line, nullptr, 16);
+    if (size == kTwinBytes && line.find("rw-s") != std::string::npos) ++twins;
+  }
+  return twins;
+}
+
+TEST(Twins, EndWithTheLastGraphThatUsesThem) {
+  const TestDaemon daemon;
+  Process program(scene("keep_two_of_many_twins"),
+                  client_of(to_string(daemon.address()), {{"FARGPU_TRANSPORT", "shm"}}));
+  ASSERT_TRUE(program.prints("ready")) << program.err();
+  ASSERT_EQ(daemon.workers().size(), 1);
+  EXPECT_EQ(count_twins(daemon.workers().front()), 2);
+}
+
+TEST(WarmGraphs, AreChangedAndLaunchedWithNoRoundTrip) {
+  const TestDaemon daemon;
+  const auto round_trips = [&](const char* steps) {
+    const Outcome outcome = play("change_and_launch_a_graph",
+                                 client_of(to_string(daemon.address()), {{"FARGPU_REPORT", "1"}, {"STEPS", steps}}));
+    EXPECT_EQ(outcome.out, "passed\n") << outcome.err;
+    return reported(outcome.err, "round trips");
+  };
+  EXPECT_EQ(round_trips("3"), round_trips("30"));
+}
+
+TEST(DynamicParallelism, KernelsLaunchKernels) {
+  const TestDaemon daemon;
+  const Outcome outcome =
+      run({built("tests/bin/device_launches"), "kernels_launch_kernels"}, client_of(to_string(daemon.address())));
+  EXPECT_EQ(outcome.out, "passed\n") << outcome.err;
+}
+
+}  // namespace
+}  // namespace fargpu::test
