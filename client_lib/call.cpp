@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <bit>
+#include <utility>
 
 #include "common/log.h"
 
@@ -16,6 +17,13 @@ void end_thread(void* state) {
   const std::unique_ptr<Thread> thread(static_cast<Thread*>(state));
   this_thread = nullptr;
   Client::instance().end_thread(thread->id);
+}
+
+bool is_wait(uint32_t id) {
+  using protocol::message_id;
+  return id == message_id("cuStreamSynchronize") || id == message_id("cuCtxSynchronize") ||
+         id == message_id("cuEventSynchronize") || id == protocol::AwaitCopy::kId ||
+         id == protocol::InlineDownload::kId;
 }
 
 }  // namespace
@@ -143,7 +151,8 @@ CUresult Call::await_reply(const Route& route, const Caller& caller, uint32_t id
   answered_ = waiter.answered;
   outputs_ = protocol::Decoder(answered_ ? thread_->outputs.bytes() : Bytes());
   route.server->capture_broken |= waiter.status != CUDA_SUCCESS && !route.server->captures.empty();
-  return waiter.status;
+  const bool waited = waiter.status == CUDA_SUCCESS && route.context != nullptr && is_wait(id);
+  return waited && std::exchange(route.context->copy_was_cut, false) ? kLinkLost : waiter.status;
 }
 
 void Call::set_outputs(Bytes outputs) {

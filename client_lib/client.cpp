@@ -6,9 +6,11 @@
 #include <utility>
 
 #include "client_lib/mirror.h"
+#include "client_lib/paths.h"
 #include "client_lib/shared_memory.h"
 #include "client_lib/visible_devices.h"
 #include "common/log.h"
+#include "common/thread.h"
 #include "protocol/status.h"
 
 namespace fargpu::client {
@@ -139,6 +141,18 @@ void Client::on_host_function(Session& session, const protocol::RunHostFunction&
     for (Server& server : servers) server.events_stale |= server.session == &session;
   }
   host_functions.request(session, notice);
+}
+
+void Client::on_peer_notice(protocol::Frame notice) {
+  if (notice.id == protocol::PathEnded::kId) return on_path_ended(*this, notice.payload.get<protocol::PathEnded>());
+  on_signal(*this, notice.payload.get<protocol::SignalReached>());
+}
+
+void Client::on_lost(Session& session) {
+  start_thread("fargpu-lost", [this, &session] {
+    release_gates(*this, session);
+    end_paths(*this, session);
+  }).detach();
 }
 
 }  // namespace fargpu::client

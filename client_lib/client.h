@@ -33,7 +33,9 @@ struct Usage {
   std::vector<Function> functions;  // By their number in the API table.
   uint64_t uploaded = 0;
   uint64_t downloaded = 0;
-  uint64_t direct = 0;  // Of both, by GPUDirect.
+  uint64_t direct = 0;           // Of both, by GPUDirect.
+  uint64_t between_servers = 0;  // From worker to worker,
+  std::string path_transport;    // over this transport, for the newest path.
 };
 
 class Client final : public Session::Observer {
@@ -95,6 +97,8 @@ class Client final : public Session::Observer {
   void on_completions(protocol::Decoder entries) override;
   void on_context_failed(const protocol::ContextFailed& notice, std::string_view call) override;
   void on_host_function(Session& session, const protocol::RunHostFunction& notice) override;
+  void on_peer_notice(protocol::Frame notice) override;
+  void on_lost(Session& session) override;
   void on_fork_in_child();
 
   std::atomic<Phase> phase_{Phase::kCold};

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 
+#include "client_lib/crossing.h"
 #include "client_lib/device_regions.h"
 #include "client_lib/host_memory.h"
 #include "client_lib/shared_memory.h"
 #include "client_lib/waits.h"
+#include "driver_calls.h"
 
 namespace fargpu::client {
 namespace {
@@ -134,7 +136,7 @@ class HostCopy {
     const InlineUpload message{device_, synchronous_ ? wait : InlineUpload::kNone};
     if (!synchronous_) return call_.submit(stream_, message, certain_, data);
 
-    if (certain_ && idle_for_upload(stream_)) {
+    if (certain_ && idle_for_upload(stream_) && !call_.client.memory.shared_with_processes) {
       FARGPU_TRY(call_.submit(stream_, message, true, data));
       stream_.last_idle_upload = stream_.timeline.last;
       return CUDA_SUCCESS;
@@ -227,34 +229,28 @@ CUresult copy_on_host(Call& call, Stream& stream, const Side& target, const Side
   return CUDA_SUCCESS;
 }
 
-// A stream on the server that has this memory.
-CUresult stream_near(Call& call, const Side& side, Stream& usual, StreamRef& stream) {
-  stream = usual.shared_from_this();
-  if (side.server == nullptr || side.server == &usual.context->server()) return CUDA_SUCCESS;
+// A context of the device that has this memory. Near the stream, its own context does.
+CUresult find_end(Call& call, const Side& side, Stream& stream, CopyEnd& end) {
+  end = {nullptr, side.certain};
+  if (!side.on_device) return CUDA_SUCCESS;
+  if (side.server == &stream.context->server()) return end.context = stream.context, CUDA_SUCCESS;
   const Allocation* allocation = call.client.memory.find(side.place.address);
-  const Context* context = allocation == nullptr            ? nullptr
-                           : allocation->context != nullptr ? allocation->context
-                           : allocation->device != nullptr  ? allocation->device->primary
-                                                            : nullptr;
-  if (context == nullptr || !context->active) return CUDA_ERROR_INVALID_VALUE;
-  stream = context->legacy_stream;
-  return CUDA_SUCCESS;
-}
+  if (allocation == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  end.context = allocation->context;
+  if (end.context != nullptr) return CUDA_SUCCESS;
 
-// Memory on a server other than the stream's passes through the client, and the call waits.
-CUresult copy_across_servers(Call& call, Stream& stream, const Side& target, const Side& source, const Extent& extent) {
-  StreamRef from;
-  StreamRef to;
-  FARGPU_TRY(stream_near(call, source, stream, from));
-  FARGPU_TRY(stream_near(call, target, stream, to));
-  FARGPU_TRY(synchronize(call, stream));
-  if (!source.on_device) return HostCopy(call, *to, source, target, extent, true).run(true);
-  if (!target.on_device) return HostCopy(call, *from, target, source, extent, true).run(false);
-  const auto buffer = std::make_unique_for_overwrite<std::byte[]>(extent.bytes());
-  const Side between{packed(address_of(buffer.get()), extent), extent.bytes()};
-  FARGPU_TRY(HostCopy(call, *from, between, source, extent, true).run(false));
-  FARGPU_TRY(HostCopy(call, *to, between, target, extent, true).run(true));
-  return synchronize(call, *to);
+  CUdevice remote = allocation->device != nullptr ? allocation->device->remote : 0;
+  const bool unknown = allocation->device == nullptr;
+  if (unknown)
+    FARGPU_TRY(remote::cuPointerGetAttribute(call, &remote, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, side.place.address));
+  for (const auto& [handle, context] : call.client.contexts) {
+    if (!context->active || &context->server() != side.server || context->device->remote != remote) continue;
+    if (end.context == nullptr || context.get() == context->device->primary) end.context = context.get();
+  }
+  if (end.context == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  if (Allocation* found = unknown ? call.client.memory.find(side.place.address) : nullptr)
+    found->device = end.context->device;
+  return CUDA_SUCCESS;
 }
 
 // Decides which end's replica a side of shared memory is. One in the worker is device memory to the copy.
@@ -299,7 +295,14 @@ CUresult copy(Call& call, const Copy& request, Stream& stream, bool synchronous)
   const auto elsewhere = [&](const Side& side) {
     return side.server != nullptr && side.server != &stream.context->server();
   };
-  if (elsewhere(target) || elsewhere(source)) return copy_across_servers(call, stream, target, source, extent);
+  if (elsewhere(target) || elsewhere(source)) {
+    CopyEnd to;
+    CopyEnd from;
+    FARGPU_TRY(find_end(call, target, stream, to));
+    FARGPU_TRY(find_end(call, source, stream, from));
+    const Copy placed{target.place, source.place, extent, request.target_on_device, request.source_on_device};
+    return copy_across_servers(call, placed, stream, synchronous, to, from);
+  }
   if (target.on_device && source.on_device) {
     FARGPU_TRY(call.submit(stream, DeviceCopy{{stream.handle, target.place, extent}, source.place},
                            target.certain && source.certain));

@@ -1,26 +1,14 @@
 #include "client_lib/memory_map.h"
 
-#include <sys/mman.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include <utility>
 
+#include "common/reservation.h"
 #include "protocol/array_place.h"
 
 namespace fargpu::client {
 namespace {
 
 constexpr uint64_t kPage = 4 * kKiB;
-
-// A straight system call: a sanitizer's mmap would build shadow memory for terabytes.
-bool reserve(uint64_t base, uint64_t size) {
-  constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED_NOREPLACE;
-  const long start = ::syscall(SYS_mmap, base, size, PROT_NONE, kFlags, -1, 0);
-  // Kernels before 4.17 take the address as a hint.
-  if (start != -1 && static_cast<uint64_t>(start) != base) ::syscall(SYS_munmap, start, size);
-  return static_cast<uint64_t>(start) == base;
-}
 
 // The first entry that ends after `address`.
 template <class Map, class End>
@@ -36,7 +24,7 @@ constexpr auto kClaimEnd = [](const auto& claim) { return claim.end; };
 }  // namespace
 
 void MemoryMap::reserve_window(Server& server, uint64_t base, uint64_t size) {
-  if (reserve(base, size)) claims_[base] = {base + size, &server};
+  if (reserve_at(base, size)) claims_[base] = {base + size, &server};
 }
 
 bool MemoryMap::claim(Server& server, uint64_t base, uint64_t size) {
@@ -49,7 +37,7 @@ bool MemoryMap::claim(Server& server, uint64_t base, uint64_t size) {
       continue;
     }
     const uint64_t gap_end = claim == claims_.end() ? end : std::min(end, claim->first);
-    if (!reserve(next, gap_end - next)) return false;
+    if (!reserve_at(next, gap_end - next)) return false;
     claims_[next] = {gap_end, &server};
     next = gap_end;
   }

@@ -49,8 +49,9 @@ struct Allocation {
     kPlain,
     kGlobal,  // A module's variable.
     kPooled,
-    kGraph,   // Made in a capture: live again at each launch, so it is never forgotten and never trusted.
-    kMapped,  // Virtual memory.
+    kGraph,     // Made in a capture: live again at each launch, so it is never forgotten and never trusted.
+    kMapped,    // Virtual memory.
+    kImported,  // Another process's plain memory.
     kHost,
     kArray,  // Not at a real address: see protocol/array_place.h.
   };
@@ -66,6 +67,7 @@ struct Allocation {
   uint64_t buffer_id = 0;
   bool offered = false;  // To the server's adapter, which gave this key if it took it.
   std::optional<transport::RegionKey> exposed;
+  uint32_t opens = 0;  // Of imported memory.
 
   uint64_t end() const { return base + size; }
 };
@@ -101,6 +103,9 @@ class MemoryMap {
   void remove_if(const Test& test) {
     std::erase_if(allocations_, [&](const auto& entry) { return test(entry.second); });
   }
+
+  // Another process may act on what this one tells it, so a call that promises an effect must not just be queued.
+  bool shared_with_processes = false;
 
  private:
   struct Claim {

@@ -14,6 +14,10 @@
 
 #include "protocol/calls.h"
 
+namespace fargpu::admission {
+class Dialer;
+}  // namespace fargpu::admission
+
 namespace fargpu::client {
 
 using protocol::HandleId;
@@ -33,8 +37,10 @@ struct Server {
   bool capture_broken = false;
   // A host function has started, and the program may know of progress that the worker has not yet reported.
   bool events_stale = false;
+  int refreshing_events = 0;           // Queries that have found them stale, and not yet had their answer.
   std::unordered_set<uint32_t> calls;  // The ids that its worker knows. Empty until the session is open.
   std::unordered_set<uint32_t> missed_calls;
+  std::shared_ptr<const admission::Dialer> dialer;  // Null if other workers cannot visit.
 
   bool serves(uint32_t id) const { return calls.empty() || calls.contains(id); }
 };
@@ -75,7 +81,8 @@ struct Context {
   // it.
   Context* primary = nullptr;
   bool retired = false;
-  int attached = 0;  // By cuCtxAttach.
+  int attached = 0;           // By cuCtxAttach.
+  bool copy_was_cut = false;  // By another server's failure. The next wait says so.
 
   Server& server() const { return *device->server; }
   // The context that its memory, code and events belong to.
@@ -112,7 +119,8 @@ struct Event {
   StreamRef stream;  // Of the last record, if the worker is watching it.
   Ticket ticket = 0;
   bool unwatched = false;           // Only the driver knows the state of its last record,
-  bool recorded_elsewhere = false;  // or of any, because a graph may record it.
+  bool recorded_elsewhere = false;  // or of any, because a graph or another process may record it.
+  bool shared = false;              // With another process.
 };
 
 // Attributes that the program has set, by number.

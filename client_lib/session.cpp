@@ -9,6 +9,7 @@
 #include "client_lib/shared_memory.h"
 #include "common/log.h"
 #include "common/thread.h"
+#include "protocol/peer_calls.h"
 
 namespace fargpu::client {
 namespace {
@@ -207,6 +208,9 @@ void Session::apply(Frame notice) {
       return downloads().on_ended(payload.get<DownloadEnded>());
     case ReplicaPlaced::kId:
       return on_replica_placed(*this, payload);
+    case SignalReached::kId:
+    case PathEnded::kId:
+      return observer_.on_peer_notice(notice);
     default:
       if (Mirror* mirror = Mirror::of(*this); mirror != nullptr && mirror->on_notice(notice)) return;
       throw ProtocolError(text("the server sent a notice with the unknown id {:#x}", notice.id));
@@ -260,6 +264,7 @@ void Session::mark_lost(const std::string& reason) {
     lanes->downloads.on_lost();
   }
   twins_.on_lost();
+  observer_.on_lost(*this);
 }
 
 }  // namespace fargpu::client

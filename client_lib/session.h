@@ -28,6 +28,9 @@ class Session final : private transport::Listener {
     virtual void on_completions(protocol::Decoder entries) = 0;
     virtual void on_context_failed(const protocol::ContextFailed& notice, std::string_view call) = 0;
     virtual void on_host_function(Session& session, const protocol::RunHostFunction& notice) = 0;
+    virtual void on_peer_notice(protocol::Frame notice) = 0;
+    // Once lost() is true. It may be called under any lock, and from a transport's callback.
+    virtual void on_lost(Session& session) = 0;
   };
 
   // A thread's wait for a reply.

@@ -12,6 +12,7 @@ add_library(fargpu_emulator SHARED
 target_sources(fargpu_emulator PRIVATE array.cpp error_log.cpp green_context.cpp texture.cpp)
 target_sources(fargpu_emulator PRIVATE advice.cpp)
 target_link_libraries(fargpu_emulator PRIVATE fargpu_ptx fargpu_common cuda_headers nvml_headers ${ZSTD_LIBRARY})
+target_sources(fargpu_emulator PRIVATE ipc.cpp low_addresses.cpp segment.cpp)
 # exports.map decides what is visible. The library never unloads, because stream threads outlive their streams.
 target_compile_options(fargpu_emulator PRIVATE -fno-semantic-interposition)
 # A C caller may pass any number as an enum, and it is this library that checks them.

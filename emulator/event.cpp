@@ -2,6 +2,7 @@
 
 #include "emulator/capture.h"
 #include "emulator/graph.h"
+#include "emulator/shared_event.h"
 #include "emulator/stream.h"
 
 namespace fargpu::emulator {
@@ -33,15 +34,18 @@ struct Event final : Object {
   std::shared_ptr<Stamp> stamp;
   std::shared_ptr<Capture> capture;
   std::vector<CUgraphNode> frontier;
+  std::shared_ptr<SharedEvent> shared;  // If other processes may record it, or wait for it.
 };
 
 void record(Event& event, Stream& stream) {
   auto stamp = event.timed ? std::make_shared<Stamp>() : nullptr;
-  enqueue(stream, {stamp});
+  enqueue(stream, {event.shared ? event.shared->record() : stamp});
   event.mark = stream.queue->tail();
   event.stamp = std::move(stamp);
   event.capture = nullptr;
 }
+
+Task wait_task(const Event& event) { return event.shared ? Task{event.shared->wait()} : Task{nullptr, {event.mark}}; }
 
 // An external record or wait in a graph. It acts on the event as it is at each launch.
 class EventNode final : public Operation {
@@ -54,7 +58,7 @@ class EventNode final : public Operation {
   }
   void on_graph_launch(Stream& stream) const override {
     if (type_ == CU_GRAPH_NODE_TYPE_EVENT_RECORD) return record(*event_, stream);
-    enqueue(stream, {nullptr, {event_->mark}});
+    enqueue(stream, wait_task(*event_));
   }
 
  private:
@@ -83,8 +87,30 @@ CUresult cuEventCreate(CUevent* handle, unsigned flags) {
     const bool timed = (flags & CU_EVENT_DISABLE_TIMING) == 0;
     require(handle != nullptr && flags <= (CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING | CU_EVENT_INTERPROCESS));
     require(!timed || (flags & CU_EVENT_INTERPROCESS) == 0);
+    auto shared = (flags & CU_EVENT_INTERPROCESS) != 0 ? std::make_shared<SharedEvent>() : nullptr;
     const auto event = create<Event>(context);
     event->timed = timed;
+    event->shared = std::move(shared);
+    *handle = handle_of(*event);
+  });
+}
+
+CUresult cuIpcGetEventHandle(CUipcEventHandle* exported, CUevent handle) {
+  return api([&] {
+    const auto event = find<Event>(handle);
+    require(event->shared && !event->shared->imported(), CUDA_ERROR_INVALID_HANDLE);
+    given(exported) = to_handle<CUipcEventHandle>(event->shared->name());
+  });
+}
+
+CUresult cuIpcOpenEventHandle(CUevent* handle, CUipcEventHandle exported) {
+  return api([&] {
+    const auto context = healthy_context();
+    require(handle != nullptr);
+    auto shared = std::make_shared<SharedEvent>(from_handle(bytes_of(exported), CUDA_ERROR_INVALID_HANDLE));
+    const auto event = create<Event>(context);
+    event->timed = false;
+    event->shared = std::move(shared);
     *handle = handle_of(*event);
   });
 }
@@ -133,7 +159,7 @@ CUresult cuStreamWaitEvent(CUstream stream_handle, CUevent handle, unsigned flag
       check_valid(*stream->capture);
       if (event->mark.queue) invalidate(*stream->capture, CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
     } else {
-      enqueue(*stream, {nullptr, {event->mark}});
+      enqueue(*stream, wait_task(*event));
       throttle(*stream);
     }
   });
@@ -144,7 +170,7 @@ CUresult cuEventQuery(CUevent handle) {
     const auto event = find<Event>(handle);
     check_observable(*event);
     check_unsafe_call();
-    const bool reached = event->mark.reached();
+    const bool reached = event->shared ? event->shared->complete() : event->mark.reached();
     event->context->check();
     return reached ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
   });
@@ -156,6 +182,11 @@ CUresult cuEventSynchronize(CUevent handle) {
     check_observable(*event);
     check_unsafe_call();
     wait_for({event->mark});
+    if (event->shared) {
+      const OperationPtr wait = event->shared->wait();
+      const Unlocked unlocked;
+      wait->run(*event->context->health);
+    }
     event->context->check();
   });
 }

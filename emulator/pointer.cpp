@@ -62,6 +62,7 @@ void read_attribute(void* output, CUpointer_attribute attribute, uint64_t addres
     case CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES:
       return store(output, CU_MEM_HANDLE_TYPE_NONE);
     case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
+      return store_flag(output, allocation.kind == Kind::kPlain);
     case CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE:
     case CU_POINTER_ATTRIBUTE_IS_HW_DECOMPRESS_CAPABLE:
       return store_flag(output, false);

@@ -1,10 +1,16 @@
 #include "emulator/pool.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
+#include <random>
 #include <span>
 
+#include "common/fd.h"
 #include "emulator/capture.h"
 #include "emulator/device.h"
+#include "emulator/low_addresses.h"
+#include "emulator/segment.h"
 #include "emulator/stream.h"
 
 namespace fargpu::emulator {
@@ -50,6 +56,7 @@ void trim(Pool& pool, size_t keep) {
       continue;
     }
     remove_allocation(*spare->second.block);
+    pool.segments.erase(spare->second.block->start);
     pool.reserved.current -= spare->first;
     spare = pool.spares.erase(spare);
   }
@@ -66,7 +73,20 @@ AllocationPtr take_spare(Pool& pool, size_t size, const Stream& stream) {
   return nullptr;
 }
 
+uint64_t hand_out(const std::shared_ptr<Pool>& pool, const AllocationPtr& block, size_t size) {
+  block->kind = Kind::kPool;
+  block->start = block->pages->start();
+  block->size = size;
+  block->device = pool->device;
+  block->access = pool->access;
+  block->pool = pool;
+  pool->used.add(size);
+  add_allocation(block);
+  return block->start;
+}
+
 uint64_t allocate_from(const std::shared_ptr<Pool>& pool, size_t size, Stream& stream) {
+  require(!pool->imported);
   if (size == 0) return 0;
   require(size <= kDeviceMemory, CUDA_ERROR_OUT_OF_MEMORY);
   if (stream.capture) {
@@ -87,18 +107,11 @@ uint64_t allocate_from(const std::shared_ptr<Pool>& pool, size_t size, Stream& s
     require(pool->reserved.current + size <= pool->max_size, CUDA_ERROR_OUT_OF_MEMORY);
     make_room(pool->device, size);
     block->charge = std::make_shared<Charge>(pool->device, size);
-    block->pages = std::make_shared<Pages>(size);
+    block->pages = low_pages(size, kPageSize, PROT_READ | PROT_WRITE);
+    if (pool->identity != 0) pool->segments[block->pages->start()] = make_segment(*block->pages);
     pool->reserved.add(block->pages->size());
   }
-  block->kind = Kind::kPool;
-  block->start = block->pages->start();
-  block->size = size;
-  block->device = pool->device;
-  block->access = pool->access;
-  block->pool = pool;
-  pool->used.add(size);
-  add_allocation(block);
-  return block->start;
+  return hand_out(pool, block, size);
 }
 
 int& policy_of(Pool& pool, CUmemPool_attribute attribute) {
@@ -196,10 +209,63 @@ CUresult cuMemPoolCreate(CUmemoryPool* handle, const CUmemPoolProps* properties)
     if (given(properties).allocType == CU_MEM_ALLOCATION_TYPE_MANAGED) refuse_feature("pools of managed memory");
     require(properties->allocType == CU_MEM_ALLOCATION_TYPE_PINNED);
     const CUdevice device = device_of(properties->location);
-    if (properties->handleTypes != CU_MEM_HANDLE_TYPE_NONE) refuse_feature("pools that processes share");
+    require(properties->handleTypes <= CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, CUDA_ERROR_NOT_SUPPORTED);
     const auto pool = create_pool(device);
+    if (properties->handleTypes != CU_MEM_HANDLE_TYPE_NONE) pool->identity = std::random_device()() + uint64_t{1};
     if (properties->maxSize != 0) pool->max_size = properties->maxSize;
     *handle = handle_of(*pool);
+  });
+}
+
+CUresult cuMemPoolExportToShareableHandle(void* descriptor, CUmemoryPool handle, CUmemAllocationHandleType type,
+                                          unsigned long long flags) {
+  return api([&] {
+    const auto pool = find<Pool>(handle);
+    require(descriptor != nullptr && flags == 0 && type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR &&
+            pool->identity != 0 && !pool->imported);
+    const SegmentName name{.segment = pool->device, .owner = pool->identity};
+    Fd file(::memfd_create("emulated-pool", MFD_CLOEXEC));
+    require(::write(file.get(), &name, sizeof name) > 0, CUDA_ERROR_OUT_OF_MEMORY);
+    *static_cast<int*>(descriptor) = file.release();
+  });
+}
+
+CUresult cuMemPoolImportFromShareableHandle(CUmemoryPool* handle, void* descriptor, CUmemAllocationHandleType type,
+                                            unsigned long long flags) {
+  return api([&] {
+    require(handle != nullptr && flags == 0 && type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    std::array<std::byte, sizeof(SegmentName)> bytes{};
+    require(::pread(static_cast<int>(address_of(descriptor)), bytes.data(), bytes.size(), 0) > 0);
+    const SegmentName name = from_handle(bytes, CUDA_ERROR_INVALID_VALUE);
+    check_device(name.segment);
+    const auto pool = create_pool(name.segment);
+    pool->identity = name.owner;
+    pool->imported = true;
+    *handle = handle_of(*pool);
+  });
+}
+
+CUresult cuMemPoolExportPointer(CUmemPoolPtrExportData* data, CUdeviceptr address) {
+  return api([&] {
+    const auto block = live_allocation_at(address);
+    require(block && block->pool && block->start == address && block->pool->segments.contains(address));
+    const Pool& pool = *block->pool;
+    // A block that is used again may be larger than its allocation.
+    given(data) =
+        to_handle<CUmemPoolPtrExportData>(name_segment(pool.segments.at(address), block->pages->size(), pool.identity));
+  });
+}
+
+CUresult cuMemPoolImportPointer(CUdeviceptr* address, CUmemoryPool handle, CUmemPoolPtrExportData* data) {
+  return api([&] {
+    const auto pool = find<Pool>(handle);
+    const SegmentName name = from_handle(bytes_of(given(data)), CUDA_ERROR_INVALID_VALUE);
+    require(address != nullptr && pool->imported && name.owner == pool->identity && name.size <= kDeviceMemory);
+    const auto block = std::make_shared<Allocation>();
+    block->pages = low_pages(name.size, kPageSize, PROT_READ | PROT_WRITE);
+    attach_segment(name, *block->pages, CUDA_ERROR_INVALID_VALUE);
+    pool->reserved.add(block->pages->size());
+    *address = hand_out(pool, block, name.size);
   });
 }
 
@@ -271,7 +337,7 @@ CUresult cuDeviceGetMemPool(CUmemoryPool* handle, CUdevice device) {
 
 CUresult cuDeviceSetMemPool(CUdevice device, CUmemoryPool handle) {
   return api([&] {
-    require(find<Pool>(handle)->device == device);
+    require(find<Pool>(handle)->device == device && !find<Pool>(handle)->imported);
     device_pools.at(device).chosen = handle;
   });
 }

@@ -28,6 +28,9 @@ struct Pool final : Object {
   size_t max_size = SIZE_MAX;
   uint64_t release_threshold = 0;
   bool destroyed = false;
+  uint64_t identity = 0;  // Not 0 if processes may share it.
+  bool imported = false;
+  std::map<uint64_t, int> segments;  // Of a shared pool's blocks, by address.
   std::array<int, 3> reuse_policies{1, 1, 1};
   Gauge reserved;
   Gauge used;

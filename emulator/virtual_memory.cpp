@@ -1,4 +1,6 @@
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 
 #include <bit>
 #include <map>
@@ -7,11 +9,13 @@
 #include "common/fd.h"
 #include "emulator/address_space.h"
 #include "emulator/device.h"
+#include "emulator/low_addresses.h"
 #include "emulator/pool.h"
 
 namespace fargpu::emulator {
 
-// A file, so that it can be mapped more than once. Mappings keep it alive after its handle is released.
+// A file, so that it can be mapped more than once and by other processes; its properties follow its bytes.
+// Mappings keep it alive after its handle is released.
 struct PhysicalMemory final : Object {
   static constexpr CUresult kInvalid = CUDA_ERROR_INVALID_VALUE;
 
@@ -41,13 +45,7 @@ std::shared_ptr<Pages> reserve(size_t size, size_t alignment, uint64_t wanted) {
     if (address_of(start) == wanted) return std::make_shared<Pages>(wanted, size);
     if (start != MAP_FAILED) ::munmap(start, size);
   }
-  void* padded = ::mmap(nullptr, size + alignment, PROT_NONE, kUnbacked, -1, 0);
-  require(padded != MAP_FAILED, CUDA_ERROR_OUT_OF_MEMORY);
-  const uint64_t start = round_up(address_of(padded), alignment);
-  const size_t before = start - address_of(padded);
-  if (before != 0) ::munmap(padded, before);
-  ::munmap(pointer_to(start + size), alignment - before);
-  return std::make_shared<Pages>(start, size);
+  return low_pages(size, alignment, PROT_NONE);
 }
 
 std::shared_ptr<Pages> reservation_over(uint64_t address, size_t size) {
@@ -124,7 +122,37 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size, const CU
     memory->size = size;
     memory->charge = std::make_unique<Charge>(device, size);
     memory->file = Fd(::memfd_create("emulated-gpu", MFD_CLOEXEC));
-    require(memory->file && ::ftruncate(memory->file.get(), static_cast<off_t>(size)) == 0, CUDA_ERROR_OUT_OF_MEMORY);
+    require(::pwrite(memory->file.get(), properties, sizeof *properties, static_cast<off_t>(size)) > 0,
+            CUDA_ERROR_OUT_OF_MEMORY);
+    publish(memory);
+    *handle = memory->id;
+  });
+}
+
+CUresult cuMemExportToShareableHandle(void* descriptor, CUmemGenericAllocationHandle handle,
+                                      CUmemAllocationHandleType type, unsigned long long flags) {
+  return api([&] {
+    const auto memory = find_memory(handle);
+    require(descriptor != nullptr && flags == 0 && type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR &&
+            (memory->properties.requestedHandleTypes & type) != 0);
+    const int copy = ::fcntl(memory->file.get(), F_DUPFD_CLOEXEC, 0);
+    require(copy >= 0, CUDA_ERROR_OUT_OF_MEMORY);
+    *static_cast<int*>(descriptor) = copy;
+  });
+}
+
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* descriptor,
+                                        CUmemAllocationHandleType type) {
+  return api([&] {
+    require(handle != nullptr && type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    const auto memory = std::make_shared<PhysicalMemory>();
+    memory->file = Fd(::fcntl(static_cast<int>(address_of(descriptor)), F_DUPFD_CLOEXEC, 0));
+    struct stat facts{};
+    require(::fstat(memory->file.get(), &facts) == 0 && facts.st_size % kGranularity == sizeof memory->properties);
+    memory->size = facts.st_size - sizeof memory->properties;
+    require(::pread(memory->file.get(), &memory->properties, sizeof memory->properties,
+                    static_cast<off_t>(memory->size)) > 0);
+    check_properties(&memory->properties);
     publish(memory);
     *handle = memory->id;
   });

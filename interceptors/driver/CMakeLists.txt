@@ -9,3 +9,4 @@ target_sources(fargpu_driver PRIVATE executable_graphs.cpp graph_extras.cpp grap
 target_sources(fargpu_driver PRIVATE linker.cpp)
 target_sources(fargpu_driver PRIVATE arrays.cpp green_contexts.cpp notifications.cpp prepared_launches.cpp)
 target_sources(fargpu_driver PRIVATE host_pools.cpp managed_memory.cpp)
+target_sources(fargpu_driver PRIVATE sharing.cpp)

@@ -1,6 +1,8 @@
 // Events. The worker reports completed records, so a query seldom has to ask.
 #include <utility>
 
+#include "client_lib/share_descriptors.h"
+#include "client_lib/signals.h"
 #include "client_lib/waits.h"
 #include "driver_calls.h"
 #include "interceptors/driver/entry.h"
@@ -24,6 +26,23 @@ CUresult ask_about(Call& call, CUevent handle, const Event& event, CUresult (*as
   return CUDA_SUCCESS;
 }
 
+// No driver knows both a stream and an event of another server. So a stream of the event's server waits for the event,
+// and the program's stream for that one.
+CUresult wait_across_servers(Call& call, Stream& stream, CUevent handle, const Event& event, unsigned flags) {
+  if (flags != CU_EVENT_WAIT_DEFAULT) return CUDA_ERROR_INVALID_VALUE;
+  const bool known = !only_driver_knows(event);
+  if (known && (!event.stream || event.stream->has_completed(event.ticket))) return CUDA_SUCCESS;
+  if (!can_signal(stream.context->server()) || !can_signal(event.context->server())) {
+    return cuEventSynchronize(call, handle);
+  }
+  const StreamRef kept = stream.shared_from_this();
+  Proxy proxy(stream);
+  FARGPU_TRY(proxy.borrow(call, event.context->owner()));
+  call.hints.needs_verdict = !known;
+  FARGPU_TRY(remote::cuStreamWaitEvent(call, handle_of<CUstream>(proxy.stream().handle), handle, flags));
+  return order_after(call, stream, proxy.stream());
+}
+
 }  // namespace
 
 CUresult cuEventCreate(Call& call, CUevent* phEvent, unsigned Flags) {
@@ -40,7 +59,9 @@ CUresult cuEventCreate(Call& call, CUevent* phEvent, unsigned Flags) {
 
 CUresult cuEventDestroy(Call& call, CUevent hEvent) {
   FARGPU_TRY(remote::cuEventDestroy(call, hEvent));
-  call.client.events.erase(id_of(hEvent));
+  const auto ended = call.client.events.extract(id_of(hEvent));
+  if (ended && ended.mapped().shared)
+    withdraw(call, ended.mapped().context->server(), protocol::Shared::kEvent, id_of(hEvent));
   return CUDA_SUCCESS;
 }
 
@@ -51,7 +72,8 @@ CUresult cuEventRecordWithFlags(Call& call, CUevent hEvent, CUstream hStream, un
   FARGPU_TRY(call.find(hEvent, event));
   if (&event->context->owner() != &stream->context->owner()) return CUDA_ERROR_INVALID_HANDLE;
   // The driver judges a record during a capture, and only it knows what the event then means.
-  const bool watched = flags == CU_EVENT_RECORD_DEFAULT && stream->context->server().captures.empty();
+  // Another process may wait for a shared event as soon as this call returns.
+  const bool watched = flags == CU_EVENT_RECORD_DEFAULT && !event->shared && stream->context->server().captures.empty();
   const Ticket ticket = call.client.ticket + 1;
   event->stream = watched ? stream->shared_from_this() : nullptr;
   event->ticket = ticket;
@@ -71,12 +93,17 @@ CUresult cuEventQuery(Call& call, CUevent hEvent) {
   Server& server = event->context->server();
   if (!only_driver_knows(*event)) {
     if (!event->stream || event->stream->has_completed(event->ticket)) return CUDA_SUCCESS;
-    if (!std::exchange(server.events_stale, false)) {
+    if (!server.events_stale && server.refreshing_events == 0) {
       call.flush_later(server);
       return CUDA_ERROR_NOT_READY;
     }
   }
-  return ask_about(call, hEvent, *event, remote::cuEventQuery);
+  // The reply brings all that the worker knows, unless a capture keeps it from looking.
+  const int refreshes = server.captures.empty() && std::exchange(server.events_stale, false) ? 1 : 0;
+  server.refreshing_events += refreshes;
+  const CUresult status = ask_about(call, hEvent, *event, remote::cuEventQuery);
+  server.refreshing_events -= refreshes;
+  return status;
 }
 
 CUresult cuEventSynchronize(Call& call, CUevent hEvent) {
@@ -95,8 +122,8 @@ CUresult cuStreamWaitEvent(Call& call, CUstream hStream, CUevent hEvent, unsigne
   Event* event = nullptr;
   FARGPU_TRY(call.find(hStream, stream));
   FARGPU_TRY(call.find(hEvent, event));
-  // No driver knows both a stream and an event of another server, so the caller waits in the stream's place.
-  if (&event->context->server() != &stream->context->server()) return cuEventSynchronize(call, hEvent);
+  if (&event->context->server() != &stream->context->server())
+    return wait_across_servers(call, *stream, hEvent, *event, Flags);
   call.hints.needs_verdict = Flags != CU_EVENT_WAIT_DEFAULT || only_driver_knows(*event);
   return remote::cuStreamWaitEvent(call, hStream, hEvent, Flags);
 }

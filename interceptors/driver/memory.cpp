@@ -70,8 +70,8 @@ CUresult release(Call& call, CUdeviceptr address, const Free& free) {
 
 CUresult claim_addresses(Call& call, Server& server, uint64_t base, uint64_t size) {
   if (call.client.memory.claim(server, base, size)) return CUDA_SUCCESS;
-  log("{} gave the device address {:#x}, which this process already uses or may not reserve; raise ulimit -v, or "
-      "move FARGPU_WINDOW_BASE",
+  log("{} gave the device address {:#x}, which this process already uses or may not reserve; raise ulimit -v, "
+      "move FARGPU_WINDOW_BASE, or leave FARGPU_WINDOW_SIZE unset",
       server.session->name(), base);
   return CUDA_ERROR_OUT_OF_MEMORY;
 }

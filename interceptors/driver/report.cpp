@@ -39,6 +39,10 @@ std::string describe_usage(const Client& client) {
     }
   }
   if (client.usage.direct != 0) report += text("bytes by GPUDirect: {}\n", client.usage.direct);
+  if (client.usage.between_servers != 0) {
+    report += text("bytes between servers: {} over {}\n", client.usage.between_servers,
+                   printable(client.usage.path_transport));
+  }
 
   std::vector<size_t> order(functions.size());
   std::iota(order.begin(), order.end(), 0);

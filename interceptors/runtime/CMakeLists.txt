@@ -2,6 +2,7 @@
 set(sources context.cpp copy.cpp device.cpp entry_points.cpp errors.cpp fat_binary.cpp graph.cpp launch.cpp memory.cpp
   memset.cpp registry.cpp symbols.cpp)
 list(APPEND sources array.cpp array_copy.cpp texture.cpp)
+list(APPEND sources sharing.cpp)
 
 find_file(CUDART_LIBRARY libcudart.so.13 PATHS ${CUDA_ROOT} PATH_SUFFIXES lib64 lib NO_DEFAULT_PATH REQUIRED)
 set(generator ${PROJECT_SOURCE_DIR}/protocol/generator)

@@ -20,3 +20,6 @@ target_sources(fargpu_worker_parts PRIVATE framework_calls.cpp nvml_calls.cpp)
 target_link_libraries(fargpu_worker_parts PUBLIC fargpu_nvml_protocol)
 target_sources(fargpu_worker_parts PRIVATE jit_options.cpp linker_calls.cpp)
 target_sources(fargpu_worker_parts PRIVATE array_calls.cpp array_places.cpp resource_calls.cpp)
+
+target_sources(fargpu_worker_parts PRIVATE counters.cpp path_end.cpp peer_calls.cpp share_desk.cpp sharing_calls.cpp)
+target_link_libraries(fargpu_worker_parts PUBLIC fargpu_handover)

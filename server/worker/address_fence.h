@@ -12,4 +12,9 @@ void fence_addresses_above(uint64_t top);
 // Whether a fence holds all of these addresses, so that the worker may put something of the client's there.
 bool is_fenced(uint64_t start, uint64_t size);
 
+// For server `number` of several, once the driver has started. The driver gives pools and virtual memory the lowest
+// free addresses, which would be the same on each server. So this reserves those below `bottom`, the start of the
+// window, except for this server's share of the lowest terabyte. What does not fit there lands in the window.
+void fence_addresses_below(uint64_t bottom, uint64_t number, uint64_t servers);
+
 }  // namespace fargpu::worker

@@ -25,7 +25,7 @@ CopyPipeline::CopyPipeline(const Driver& driver, transport::Link& link, Outbox& 
     : driver_(driver),
       link_(link),
       outbox_(outbox),
-      staging_(driver, link, plan, numa_node),
+      staging_(driver, link, plan.size(), 2 * plan.upload_lanes().size(), numa_node),
       accepted_(std::move(accepted)) {
   size_t marker = 0;
   for (const protocol::Lane& lane : plan.upload_lanes()) {

@@ -7,7 +7,9 @@
 #include "server/worker/framework_calls.h"
 #include "server/worker/libraries/calls.h"
 #include "server/worker/linker_calls.h"
+#include "server/worker/peer_calls.h"
 #include "server/worker/replica_calls.h"
+#include "server/worker/sharing_calls.h"
 #include "transport/chunks.h"
 
 namespace fargpu::worker {
@@ -32,10 +34,10 @@ FrameReader reader_for(transport::Channel& channel, std::chrono::microseconds sp
 
 Dispatcher::Dispatcher(Worker& worker)
     : worker_(worker), calls_(reader_for(worker.link.channel(transport::ChannelId::kCalls), kCallSpin)) {
-  for (const auto group :
-       {generated_handlers(), array_handlers(), resource_handlers(), session_handlers(), code_handlers(),
-        linker_handlers(), stream_handlers(), copy_handlers(), framework_handlers(), nvml_handlers(),
-        library_handlers(), probe_handlers(), replica_handlers(), graph_handlers()}) {
+  for (const auto group : {generated_handlers(), array_handlers(), resource_handlers(), session_handlers(),
+                           code_handlers(), linker_handlers(), stream_handlers(), copy_handlers(), framework_handlers(),
+                           nvml_handlers(), library_handlers(), probe_handlers(), peer_handlers(), sharing_handlers(),
+                           replica_handlers(), graph_handlers()}) {
     for (const Handler& handler : group) {
       if (own_tenancy().only_watches && handler.id != OpenSession::kId && group.data() != nvml_handlers().data())
         continue;
@@ -193,6 +195,7 @@ void Dispatcher::serve_control() {
         send_twin(frame.payload.get<SendTwin>());
         break;
       default:
+        if (serve_peer_control(frame)) break;
         if (worker_.replicas.on_control(frame)) break;
         throw ProtocolError(text("there is no control message with the id {:#x}", frame.id));
     }

@@ -4,6 +4,7 @@
 #include "server/worker/address_fence.h"
 #include "server/worker/handlers.h"
 #include "server/worker/libraries/calls.h"
+#include "server/worker/peer_calls.h"
 
 namespace fargpu::worker {
 namespace {
@@ -104,6 +105,7 @@ CUresult open_context(Call& call, const OpenContext& message) {
   driver.cuCtxSetCurrent(context->real);
   CUresult status = driver.cuStreamCreate(&context->probe, CU_STREAM_NON_BLOCKING);
   if (status == CUDA_SUCCESS) status = call.worker().pipeline().enter(*context);
+  if (status == CUDA_SUCCESS) status = enter_peers(*context);
   driver.cuCtxSetCurrent(nullptr);
   if (status != CUDA_SUCCESS) {
     destroy(driver, *context);
@@ -119,6 +121,7 @@ CUresult close_context(Call& call, const CloseContext& message) {
   call.thread().context = nullptr;
   call.driver().cuCtxSetCurrent(context->real);
   end_library_handles(context->id);
+  leave_peers(*context);
   call.worker().leave(*context);
   call.driver().cuCtxSetCurrent(nullptr);
   return destroy(call.driver(), *context);

@@ -23,10 +23,10 @@ std::unique_ptr<transport::Region> allocate_near(transport::Link& link, size_t s
 
 }  // namespace
 
-Staging::Staging(const Driver& driver, transport::Link& link, const protocol::StagingPlan& plan, int numa_node)
+Staging::Staging(const Driver& driver, transport::Link& link, size_t size, size_t lanes, int numa_node)
     : driver_(driver),
-      region_(allocate_near(link, plan.size(), numa_node)),
-      marker_pages_(Mapping::anonymous(round_up(2 * plan.upload_lanes().size() * sizeof(LaneMarkers), 4 * kKiB))),
+      region_(allocate_near(link, size, numa_node)),
+      marker_pages_(Mapping::anonymous(round_up(lanes * sizeof(LaneMarkers), 4 * kKiB))),
       markers_(reinterpret_cast<LaneMarkers*>(marker_pages_.bytes().data())) {}
 
 CUresult Staging::pin(CUcontext current) {

@@ -44,7 +44,7 @@ struct LaneMarkers {
 class Staging {
  public:
   // Throws Error. `numa_node` is negative if unknown.
-  Staging(const Driver& driver, transport::Link& link, const protocol::StagingPlan& plan, int numa_node);
+  Staging(const Driver& driver, transport::Link& link, size_t size, size_t lanes, int numa_node);
 
   const transport::Region& region() const { return *region_; }
   // Upload lanes come first, then download lanes.

@@ -8,6 +8,13 @@ target_sources(session_test PRIVATE shared_memory_test.cpp)
 target_sources(session_test PRIVATE graphs_test.cpp)
 add_dependencies(session_test case_programs fargpud fargpu_emulator fargpu_tool fargpu_worker)
 
+add_executable(random_programs model/main.cpp model/plan.cpp)
+set_target_properties(random_programs PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+target_link_libraries(random_programs PRIVATE fargpu_common cuda_headers)
+fargpu_test(servers_test SOURCES client.cpp servers_test.cpp USES fargpu_test_support)
+add_dependencies(servers_test cases_program scenes_program server_scenes_program random_programs fargpud
+                 fargpu_emulator fargpu_tool fargpu_worker)
+
 if(NOT FARGPU_SANITIZE)
   fargpu_test(launcher_test SOURCES client.cpp launcher_test.cpp USES fargpu_test_support LABEL launcher)
   add_dependencies(launcher_test case_programs examples fargpu_audit fargpud fargpu_emulator fargpu_tool fargpu_worker)

@@ -5,6 +5,7 @@
 #include "tests/softroce/rails.h"
 #include "tests/support/files.h"
 #include "tests/support/process.h"
+#include "tests/support/test_daemon.h"
 
 namespace fargpu::test {
 namespace {
@@ -46,6 +47,20 @@ TEST(Programs, LargeCopiesGoStraightToDeviceMemoryUnlessToldNotTo) {
   }
   EXPECT_PRED_FORMAT2(testing::IsNotSubstring, "GPUDirect",
                       report_of("an_upload_sees_what_a_host_function_wrote", "no"));
+}
+
+TEST(Programs, CopiesBetweenServersGoByRdma) {
+  const TestDaemon first;
+  const TestDaemon second;
+  const uint64_t before = packets_on_all_devices();
+  const Outcome outcome =
+      Process({built("bin/fargpu"), "run", "--servers", to_string(first.address()) + "," + to_string(second.address()),
+               "--transport", "verbs", "--report", "--", built("tests/bin/server_scenes"), "copy_both_ways"},
+              {{"ROUNDS", "1"}, {"FARGPU_CHUNK", "256k"}, {"FARGPU_DEPTH", "4"}})
+          .wait(std::chrono::minutes(5));
+  EXPECT_EQ(outcome.out, "passed\n") << outcome.err;
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "bytes between servers: 25165824 over verbs", outcome.err);
+  EXPECT_GE(packets_on_all_devices() - before, 25165824 / 4096);
 }
 
 }  // namespace

@@ -110,6 +110,7 @@ class Relay::Proxy {
 
   void accept() {
     while (Fd client = port.accept()) {
+      if (connections.size() >= options_.most_connections) continue;
       Fd server = dial(server_);
       if (!server) continue;
       std::unique_lock lock(mutex);

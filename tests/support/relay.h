@@ -14,6 +14,7 @@ enum class Toward : uint8_t { kServer, kClient };
 struct RelayOptions {
   std::chrono::microseconds delay{0};  // One way. It does not limit bandwidth.
   bool record = false;
+  size_t most_connections = SIZE_MAX;  // Later ones are closed at once.
 };
 
 // A loopback TCP proxy for any number of connections. Any thread may call it.

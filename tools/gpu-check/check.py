@@ -14,6 +14,7 @@ from types import FrameType
 import open_mpi
 import results
 import samples
+import servers
 import speed
 import workloads
 from rig import BUILD, PACKED, Command, Rig, Row, find_build, has_gpu, last_words, run
@@ -21,6 +22,7 @@ from rig import BUILD, PACKED, Command, Rig, Row, find_build, has_gpu, last_word
 _HERE = Path(__file__).resolve().parent
 # Each part has its share of eight minutes, so that one that hangs does not cost the others their turn.
 _SECONDS = {"cases": 70, "reference": 60, "speed": 70, "micro": 30, "endurance": 40, "libraries": 200, "workloads": 90}
+_SECONDS["servers"] = 40
 
 
 def _libraries(rig: Rig) -> Iterator[Row]:
@@ -39,6 +41,7 @@ _PARTS: dict[str, Callable[[Rig], Iterator[Row]]] = {
     "speed": speed.calls_and_copies,
     "micro": speed.reference_programs,
     "endurance": speed.endurance,
+    "servers": servers.as_one_node,
     "libraries": _libraries,
     "workloads": workloads.all_rows,
 }
@@ -67,6 +70,7 @@ def _pack(reference: Path | None) -> None:
     shutil.copytree(BUILD / "lib", PACKED / "lib", symlinks=True)
     programs = ["bin/fargpu", "bin/fargpud", "tests/bin/bare_tcp", "tests/bin/cases", "tests/bin/costs"]
     programs += [f"bin/{name}" for name in workloads.PROGRAMS]
+    programs.append("tests/bin/peer_costs")
     for name in programs:
         (PACKED / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(BUILD / name, PACKED / name)

@@ -1,0 +1,182 @@
+#include "client_lib/signals.h"
+
+#include <bitset>
+#include <map>
+#include <utility>
+
+#include "client_lib/shared_memory.h"
+#include "client_lib/waits.h"
+#include "common/log.h"
+#include "driver_calls.h"
+
+namespace fargpu::client {
+namespace {
+
+using namespace protocol;
+
+// As many as the driver has hardware queues at most.
+constexpr size_t kMostProxies = 32;
+
+// Goes round the slots, so that a value grows slowly and never seems to lie behind an old one.
+class CounterPool {
+ public:
+  bool exhausted() const { return used_ == kCounterSlots; }
+  Counter take() {
+    while (busy_[next_ % kCounterSlots]) ++next_;
+    const Counter counter{static_cast<uint32_t>(next_ % kCounterSlots),
+                          static_cast<uint32_t>(next_ / kCounterSlots + 1)};
+    busy_[counter.slot] = true, ++used_, ++next_;
+    return counter;
+  }
+  void give_back(Counter counter) { busy_[counter.slot] = false, --used_; }
+
+ private:
+  std::bitset<kCounterSlots> busy_;
+  size_t used_ = 0;
+  uint64_t next_ = 0;
+};
+
+struct ProxyLoan : Loan {
+  StreamRef stream;
+  uint64_t context_id = 0;  // A reset ends the stream.
+};
+
+struct Crossings {
+  CounterPool signals;
+  CounterPool gates;
+  std::array<ProxyLoan, kMostProxies> proxies;
+};
+
+struct PendingSignal {
+  StreamRef source;
+  Ticket ticket = 0;
+  Counter signal{};
+  Context* waiter = nullptr;
+  Counter gate{};
+  Context* asker = nullptr;
+};
+
+// Client::mutex guards it. Never destroyed, like the client.
+struct SignalBook {
+  std::map<const Context*, Crossings> contexts;
+  std::map<uint64_t, PendingSignal> pending;
+};
+
+SignalBook& signal_book() {
+  static SignalBook& book = *new SignalBook;
+  return book;
+}
+
+// Whether all that new work in the stream would wait for is known to be over.
+bool nothing_ahead(const Stream& stream) {
+  const Stream& legacy = *stream.context->legacy_stream;
+  return stream.has_completed(stream.newest()) && (!stream.blocking() || legacy.has_completed(legacy.timeline.last));
+}
+
+using Opening = std::pair<Session*, OpenGate>;
+
+Opening settle(const PendingSignal& pending, bool failed) {
+  if (!failed) pending.source->complete(pending.ticket);
+  if (failed && pending.asker != nullptr) note_cut_copy(*pending.asker);
+  // The program may soon know of progress on that server which its worker has not reported.
+  pending.source->context->server().events_stale = true;
+  signal_book().contexts[&pending.source->context->owner()].signals.give_back(pending.signal);
+  signal_book().contexts[pending.waiter].gates.give_back(pending.gate);
+  return {pending.waiter->server().session, {pending.waiter->handle, pending.gate}};
+}
+
+}  // namespace
+
+// Changes to replicas travel from one server to another only at the program's own waits and launches.
+bool can_signal(const Server& server) {
+  return server.serves(QueueGate::kId) && server.captures.empty() && !has_replicas(server);
+}
+
+CUresult order_after(Call& call, Stream& waiter, Stream& source, Context* asker) {
+  FARGPU_TRY(Call::health(*waiter.context));
+  FARGPU_TRY(Call::health(*source.context));
+  if (nothing_ahead(source)) return CUDA_SUCCESS;
+  SignalBook& book = signal_book();
+  CounterPool& signals = book.contexts[&source.context->owner()].signals;
+  CounterPool& gates = book.contexts[&waiter.context->owner()].gates;
+  if (!can_signal(waiter.context->server()) || !can_signal(source.context->server()) || signals.exhausted() ||
+      gates.exhausted()) {
+    const StreamRef legacy = source.blocking() ? source.context->legacy_stream : nullptr;
+    FARGPU_TRY(await_copy(call, source));
+    return legacy ? await_copy(call, *legacy) : CUDA_SUCCESS;
+  }
+
+  const uint64_t id = call.client.new_id();
+  const Counter signal = signals.take();
+  if (const CUresult status = call.submit(source, QueueSignal{source.handle, id, signal}, true)) {
+    signals.give_back(signal);
+    return status;
+  }
+  const Counter gate = gates.take();
+  book.pending[id] = {source.shared_from_this(), source.timeline.last, signal, &waiter.context->owner(), gate, asker};
+  // Such a server writes to pinned memory in place, unseen by the client.
+  if (source.context->server().session->link().traits().shares_memory) call.client.note_host_effect(waiter);
+  return call.submit(waiter, QueueGate{waiter.handle, gate}, true);
+}
+
+CUresult make_stream(Call& call, Context& context, StreamRef& stream) {
+  const HandleId handle = call.client.new_handle();
+  call.hints.context = &context;
+  FARGPU_TRY(remote::cuStreamCreateWithPriority(call, handle_of<CUstream>(handle), CU_STREAM_NON_BLOCKING, 0));
+  stream = call.client.streams[handle] = call.client.new_stream(context, handle, CU_STREAM_NON_BLOCKING);
+  return CUDA_SUCCESS;
+}
+
+CUresult Proxy::borrow(Call& call, Context& context) {
+  auto& proxies = signal_book().contexts[&context].proxies;
+  for (ProxyLoan& proxy : proxies) {
+    const bool idle = proxy.stream && proxy.stream->has_completed(proxy.stream->newest());
+    if (proxy.context_id != context.id) proxy = {};
+    // The largest ticket marks one that a call has borrowed and not yet used.
+    if (idle && proxy.ticket != UINT64_MAX) proxy.user = nullptr;
+  }
+  ProxyLoan& proxy = choose_loan(proxies, *user_);
+  proxy.context_id = context.id;
+  proxy.user = user_;
+  proxy.ticket = UINT64_MAX;
+  loan_ = &proxy;
+  stream_ = proxy.stream;
+  if (!stream_) FARGPU_TRY(make_stream(call, context, stream_));
+  proxy.stream = stream_;
+  return CUDA_SUCCESS;
+}
+
+Proxy::~Proxy() {
+  if (loan_ != nullptr) loan_->renew(*user_);
+}
+
+void note_cut_copy(Context& context) {
+  if (std::exchange(context.copy_was_cut, true)) return;
+  log("a copy between servers for device {} was cut short, since the other server or its context failed; the next wait "
+      "there returns an error, and the copy must be made again",
+      context.device->ordinal);
+}
+
+void on_signal(Client& client, const SignalReached& notice) {
+  std::unique_lock lock(client.mutex);
+  const auto entry = signal_book().pending.extract(notice.signal);
+  if (entry.empty()) return;
+  const auto [session, message] = settle(entry.mapped(), notice.failed != 0);
+  lock.unlock();
+  session->tell(message);
+}
+
+void release_gates(Client& client, const Session& lost) {
+  std::vector<Opening> openings;
+  {
+    const std::lock_guard lock(client.mutex);
+    std::erase_if(signal_book().pending, [&](const auto& entry) {
+      const bool orphaned = entry.second.source->context->server().session == &lost;
+      if (orphaned) openings.push_back(settle(entry.second, true));
+      return orphaned;
+    });
+  }
+  for (const auto& [session, message] : openings) session->tell(message);
+}
+
+}  // namespace fargpu::client

@@ -1,0 +1,145 @@
+// What tests/session/servers_test.cpp watches from outside. Devices 0 and 1 are on different servers.
+#include <cuda.h>
+#include <unistd.h>
+
+#include <string>
+
+#include "tests/cases/case.h"
+
+namespace {
+
+constexpr size_t kSceneWords = 3 << 20;
+
+std::string in_folder(const char* name) { return std::string(std::getenv("FOLDER")) + "/" + name; }
+
+void announce_and_await(const char* words, const char* cue) {
+  std::puts(words);
+  while (access(in_folder(cue).c_str(), F_OK) != 0) usleep(1000);
+}
+
+struct Side {
+  explicit Side(int device) {
+    OK(cudaSetDevice(device));
+    words = on_device(kSceneWords);
+    stream = make_stream();
+  }
+
+  int* words;
+  cudaStream_t stream;
+};
+
+void copy_between(const Side& target, const Side& source, cudaStream_t stream, size_t words = kSceneWords) {
+  OK(cudaMemcpyAsync(target.words, source.words, words * 4, cudaMemcpyDefault, stream));
+}
+
+// Device 0's stream stands still, and device 1 has work that depends on it in each way, when `fail` runs.
+void depend_on_a_failure(void (*stall)(const Side&), void (*fail)()) {
+  const Side doomed(0);
+  cudaEvent_t event = make_event();
+  const Side survivor(1);
+  cudaStream_t others[] = {make_stream(), make_stream()};
+  copy_between(survivor, doomed, survivor.stream, 1);
+  copy_between(doomed, survivor, survivor.stream, 1);
+  OK(cudaStreamSynchronize(survivor.stream));
+
+  OK(cudaSetDevice(0));
+  stall(doomed);
+  OK(cudaEventRecord(event, doomed.stream));
+  OK(cudaSetDevice(1));
+  for (cudaStream_t stream : {survivor.stream, others[0], others[1]}) OK(cudaStreamWaitEvent(stream, event));
+  copy_between(survivor, doomed, others[0]);
+  copy_between(doomed, survivor, others[1]);
+  fail();
+
+  int errors = 0;
+  while (errors < 10 && cudaDeviceSynchronize() != cudaSuccess) ++errors;
+  CHECK_EQ(errors, 1);
+  store_late(survivor.words, 5, 0, survivor.stream);
+  OK(cudaStreamSynchronize(survivor.stream));
+  CHECK_EQ(read_word(survivor.words), 5);
+  std::printf("the other device gives %d\n", cudaStreamSynchronize(doomed.stream));
+}
+
+}  // namespace
+
+CASE(copy_both_ways) {
+  const Side first(0), second(1);
+  const int rounds = std::atoi(std::getenv("ROUNDS"));
+  cudaEvent_t event = make_event();
+  OK(cudaSetDevice(0));
+  store_late(first.words + kSceneWords - 1, 1, 0, first.stream);
+  OK(cudaStreamSynchronize(first.stream));
+  OK(cudaSetDevice(1));
+  for (int round = 0; round < rounds; ++round) {
+    copy_between(second, first, second.stream);
+    add(second.words + kSceneWords - 1, 1, 1, second.stream);
+    OK(cudaEventRecord(event, second.stream));
+    OK(cudaStreamWaitEvent(first.stream, event));
+    copy_between(first, second, first.stream);
+    OK(cudaStreamSynchronize(first.stream));
+  }
+  CHECK_EQ(read_word(first.words + kSceneWords - 1), 1 + rounds);
+  int can_access = 1;
+  OK(cudaDeviceCanAccessPeer(&can_access, 0, 1));
+  CHECK_EQ(can_access, 0);
+  CHECK_EQ(cudaDeviceEnablePeerAccess(0, 0), cudaErrorPeerAccessUnsupported);
+}
+
+CASE(outlive_a_server) {
+  depend_on_a_failure([](const Side& side) { Gate gate(side.stream); }, [] { announce_and_await("queued", "cue"); });
+}
+
+CASE(outlive_a_fault) {
+  static Gate* gate = nullptr;
+  depend_on_a_failure(
+      [](const Side& side) {
+        gate = new Gate(side.stream);
+        store_late(nullptr, 0, 0, side.stream);
+      },
+      [] { gate->open(); });
+}
+
+CASE(pool_memory_on_each_server) {
+  for (int device = 0; device < 2; ++device) {
+    void* block = nullptr;
+    OK(cudaSetDevice(device));
+    CHECK(read_word(on_device(1)) == 0);
+    std::printf("device %d: %d\n", device, cudaMallocAsync(&block, 1 << 20, nullptr));
+  }
+}
+
+CASE(export_to_a_file) {
+  int* word = on_device(1);
+  store_late(word, 17, 0);
+  OK(cudaDeviceSynchronize());
+  cudaIpcMemHandle_t handle{};
+  OK(cudaIpcGetMemHandle(&handle, word));
+  std::FILE* file = std::fopen(in_folder("handle").c_str(), "w");
+  std::fwrite(&handle, sizeof handle, 1, file);
+  std::fclose(file);
+  announce_and_await("exported", "cue");
+}
+
+CASE(import_from_a_file) {
+  cudaIpcMemHandle_t handle{};
+  CHECK_EQ(std::fread(&handle, sizeof handle, 1, std::fopen(in_folder("handle").c_str(), "r")), 1);
+  void* word = nullptr;
+  const cudaError_t status = cudaIpcOpenMemHandle(&word, handle, cudaIpcMemLazyEnablePeerAccess);
+  std::printf("status %d, word %d\n", status, status == cudaSuccess ? read_word(static_cast<int*>(word)) : 0);
+}
+
+CASE(export_a_descriptor_and_close_it) {
+  const CUmemAllocationProp properties{
+      CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, {CU_MEM_LOCATION_TYPE_DEVICE, 0}};
+  CUmemGenericAllocationHandle memory = 0;
+  int descriptor = -1;
+  OK(cudaFree(nullptr));
+  OK(cuMemCreate(&memory, 2 << 20, &properties, 0));
+  OK(cuMemExportToShareableHandle(&descriptor, memory, properties.requestedHandleTypes, 0));
+  OK(cuMemRelease(memory));
+  const int copy = dup(descriptor);
+  close(descriptor);
+  announce_and_await("one copy is left", "close");
+  close(copy);
+  announce_and_await("closed", "cue");
+}

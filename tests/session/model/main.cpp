@@ -1,0 +1,267 @@
+// random_programs DRIVER FIRST_SEED PROGRAMS: runs plans on the library DRIVER, and prints all that they observe.
+#include <cuda.h>
+#include <dlfcn.h>
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+
+#include "common/bytes.h"
+#include "tests/session/model/plan.h"
+
+// By the names that the header's macros give.
+#define MODEL_NAME(name) #name
+#define DRIVER(name) reinterpret_cast<decltype(&::name)>(::dlsym(driver_library, MODEL_NAME(name)))
+#define MUST(name, ...) must_succeed(DRIVER(name)(__VA_ARGS__), #name)
+
+namespace fargpu::test::model {
+namespace {
+
+constexpr size_t kStepsInAProgram = 150;
+constexpr size_t kBufferBytes = kBufferWords * 4;
+
+// After a delay, target[i] = 3 * target[i] + source[i] + value.
+constexpr const char* kMixKernel = R"(
+.version 8.0
+.target sm_75
+.address_size 64
+.visible .entry mix(.param .u64 target, .param .u64 source, .param .u32 value, .param .u32 microseconds) {
+  .reg .pred %p;
+  .reg .b32 %r<5>;
+  .reg .b64 %d<6>;
+  ld.param.u32 %r0, [microseconds];
+  mov.u64 %d0, %globaltimer;
+  mad.wide.u32 %d0, %r0, 1000, %d0;
+  mov.u32 %r1, %tid.x;
+  setp.ne.u32 %p, %r1, 0;
+  @%p bra READY;
+DAWDLE:
+  mov.u64 %d1, %globaltimer;
+  setp.lt.u64 %p, %d1, %d0;
+  @%p bra DAWDLE;
+READY:
+  bar.sync 0;
+  ld.param.u64 %d2, [target];
+  ld.param.u64 %d3, [source];
+  ld.param.u32 %r2, [value];
+  mad.wide.u32 %d2, %r1, 4, %d2;
+  mad.wide.u32 %d3, %r1, 4, %d3;
+  ld.global.u32 %r3, [%d2];
+  ld.global.u32 %r4, [%d3];
+  mad.lo.u32 %r3, %r3, 3, %r4;
+  add.u32 %r3, %r3, %r2;
+  st.global.u32 [%d2], %r3;
+  ret;
+})";
+
+void* driver_library = nullptr;
+
+void must_succeed(CUresult status, const char* call) {
+  if (status == CUDA_SUCCESS) return;
+  std::fprintf(stderr, "%s gave %d\n", call, status);
+  std::_Exit(1);
+}
+
+uint64_t digest_of(const void* buffer) {
+  uint64_t digest = 0;
+  for (const uint64_t pair : std::span(static_cast<const uint64_t*>(buffer), kBufferWords / 2)) {
+    digest = (digest ^ pair ^ digest >> 29) * 0x100000001b3;
+  }
+  return digest;
+}
+
+struct Gpu {
+  CUcontext context = nullptr;
+  CUfunction mix = nullptr;
+  std::array<CUstream, 5> streams{nullptr, nullptr, nullptr, CU_STREAM_LEGACY, CU_STREAM_PER_THREAD};
+};
+
+struct Node {
+  Node() {
+    int count = 0;
+    MUST(cuInit, 0);
+    MUST(cuDeviceGetCount, &count);
+    gpus.resize(count);
+    buffers.resize(kHostBuffers);
+    for (int ordinal = 0; ordinal < count; ++ordinal) open(gpus[ordinal], ordinal);
+    for (size_t i = 0; i < kHostBuffers; ++i) {
+      MUST(cuCtxSetCurrent, gpus[i % gpus.size()].context);
+      void* memory = own_memory.emplace_back(kBufferWords / 2).data();
+      if (i == 0) MUST(cuMemHostRegister, memory, kBufferBytes, CU_MEMHOSTREGISTER_PORTABLE);
+      if (i != 0 && i < kPinnedBuffers) MUST(cuMemHostAlloc, &memory, kBufferBytes, CU_MEMHOSTALLOC_PORTABLE);
+      buffers[i] = address_of(memory);
+    }
+  }
+
+  void open(Gpu& gpu, int ordinal) {
+    CUmodule module = nullptr;
+    MUST(cuDevicePrimaryCtxRetain, &gpu.context, ordinal);
+    MUST(cuCtxSetCurrent, gpu.context);
+    MUST(cuModuleLoadData, &module, kMixKernel);
+    MUST(cuModuleGetFunction, &gpu.mix, module, "mix");
+    for (size_t i = 0; i < 3; ++i) MUST(cuStreamCreate, &gpu.streams[i], i < 2 ? CU_STREAM_NON_BLOCKING : 0);
+    MUST(cuMemAllocAsync, &buffers.emplace_back(), kBufferBytes, nullptr);
+    for (size_t i = 1; i < kBuffersOnEach; ++i) MUST(cuMemAlloc, &buffers.emplace_back(), kBufferBytes);
+  }
+
+  void use_owner_of(size_t buffer) { MUST(cuCtxSetCurrent, gpus[(buffer - kHostBuffers) / kBuffersOnEach].context); }
+  void synchronize() {
+    for (const Gpu& gpu : gpus) MUST(cuCtxSetCurrent, gpu.context), MUST(cuCtxSynchronize);
+  }
+
+  std::vector<Gpu> gpus;
+  std::vector<CUdeviceptr> buffers;
+  std::vector<std::vector<uint64_t>> own_memory;
+};
+
+class Program {
+ public:
+  Program(Node& node, uint64_t seed)
+      : node_(node), seed_(seed), steps_(make_plan(seed, node.gpus.size(), kStepsInAProgram)), runs_(steps_.size()) {}
+
+  void run() {
+    fill_buffers();
+    std::vector<std::jthread> threads;
+    threads.reserve(kThreads);
+    for (size_t thread = 0; thread < kThreads; ++thread) {
+      threads.emplace_back([this, thread] {
+        for (size_t i = 0; i < steps_.size(); ++i) {
+          if (steps_[i].thread == thread) issue(steps_[i], runs_[i]);
+        }
+      });
+    }
+    threads.clear();
+    node_.synchronize();
+    report();
+  }
+
+ private:
+  struct Run {
+    std::atomic<bool> issued{false};
+    CUevent event = nullptr;
+    const Step* step = nullptr;
+    uint32_t* host = nullptr;
+    uint64_t seen = 0;      // What a host function or the CPU read.
+    size_t unfinished = 0;  // Events that a wait proved complete, and a query then did not.
+  };
+
+  static void touch_host(void* argument) {
+    Run& run = *static_cast<Run*>(argument);
+    std::this_thread::sleep_for(std::chrono::microseconds(run.step->microseconds));
+    run.seen = digest_of(run.host);
+    for (uint32_t& word : std::span(run.host + run.step->target_offset, run.step->words)) word += run.step->value;
+  }
+
+  void fill_buffers() {
+    std::vector<uint32_t> words(kBufferWords);
+    for (size_t buffer = 0; buffer < node_.buffers.size(); ++buffer) {
+      uint32_t* word = buffer < kHostBuffers ? pointer_to<uint32_t>(node_.buffers[buffer]) : words.data();
+      for (size_t i = 0; i < kBufferWords; ++i)
+        word[i] = static_cast<uint32_t>((i + 1) * 2654435761U * (2 * buffer + 1) + seed_);
+      if (buffer < kHostBuffers) continue;
+      node_.use_owner_of(buffer);
+      MUST(cuMemcpyHtoD, node_.buffers[buffer], words.data(), kBufferBytes);
+    }
+    node_.synchronize();
+  }
+
+  CUstream enter(const Step& step) const {
+    MUST(cuCtxSetCurrent, node_.gpus[step.device].context);
+    return node_.gpus[step.device].streams[static_cast<size_t>(step.stream)];
+  }
+
+  void await(const Step& step, Run& run, const Dependency& dependency) {
+    const Step& other = steps_[dependency.step];
+    runs_[dependency.step].issued.wait(false);
+    CUevent event = runs_[dependency.step].event;
+    if (event == nullptr || dependency.wait == Wait::kSameStream) return;
+    if (dependency.wait == Wait::kInStream) return MUST(cuStreamWaitEvent, enter(step), event, 0);
+    CUstream stream = enter(other);
+    if (dependency.wait == Wait::kEventSynchronize) MUST(cuEventSynchronize, event);
+    if (dependency.wait == Wait::kStreamSynchronize) MUST(cuStreamSynchronize, stream);
+    if (dependency.wait == Wait::kContextSynchronize) MUST(cuCtxSynchronize);
+    while (dependency.wait == Wait::kEventQuery && DRIVER(cuEventQuery)(event) == CUDA_ERROR_NOT_READY) {
+      std::this_thread::sleep_for(std::chrono::microseconds(50));
+    }
+    run.unfinished += count_unfinished(dependency.step, 2);
+  }
+
+  size_t count_unfinished(size_t step, int depth) const {
+    size_t count = runs_[step].event != nullptr && DRIVER(cuEventQuery)(runs_[step].event) != CUDA_SUCCESS ? 1 : 0;
+    for (const Dependency& dependency : steps_[step].dependencies) {
+      if (depth > 0) count += count_unfinished(dependency.step, depth - 1);
+    }
+    return count;
+  }
+
+  void issue(const Step& step, Run& run) {
+    for (const Dependency& dependency : step.dependencies) await(step, run, dependency);
+    run.step = &step;
+    run.host = pointer_to<uint32_t>(node_.buffers[step.target]);
+    if (step.action == Action::kHostAccess) {
+      touch_host(&run);
+    } else {
+      CUstream stream = enter(step);
+      queue(step, run, stream);
+      MUST(cuEventCreate, &run.event, CU_EVENT_DISABLE_TIMING);
+      MUST(cuEventRecord, run.event, stream);
+    }
+    run.issued = true;
+    run.issued.notify_all();
+  }
+
+  void queue(const Step& step, Run& run, CUstream stream) const {
+    CUdeviceptr target = node_.buffers[step.target] + 4 * step.target_offset;
+    CUdeviceptr source = node_.buffers[step.source] + 4 * step.source_offset;
+    if (step.action == Action::kHostFunction) return MUST(cuLaunchHostFunc, stream, touch_host, &run);
+    if (step.action == Action::kMemset) return MUST(cuMemsetD32Async, target, step.value, step.words, stream);
+    if (step.action == Action::kLaunch) {
+      std::array numbers{step.value, step.microseconds};
+      std::array<void*, 4> parameters{&target, &source, numbers.data(), &numbers[1]};
+      return MUST(cuLaunchKernel, node_.gpus[step.device].mix, 1, 1, 1, static_cast<unsigned>(step.words), 1, 1, 0,
+                  stream, parameters.data(), nullptr);
+    }
+    if (step.action == Action::kCopy) {
+      return step.synchronous ? MUST(cuMemcpy, target, source, 4 * step.words)
+                              : MUST(cuMemcpyAsync, target, source, 4 * step.words, stream);
+    }
+    CUDA_MEMCPY2D box{.srcMemoryType = CU_MEMORYTYPE_UNIFIED, .srcDevice = source, .srcPitch = 4 * step.source_pitch};
+    box.dstMemoryType = CU_MEMORYTYPE_UNIFIED, box.dstDevice = target, box.dstPitch = 4 * step.target_pitch;
+    box.WidthInBytes = 4 * step.words, box.Height = step.rows;
+    step.synchronous ? MUST(cuMemcpy2DUnaligned, &box) : MUST(cuMemcpy2DAsync, &box, stream);
+  }
+
+  void report() {
+    for (size_t i = 0; i < runs_.size(); ++i) {
+      if (runs_[i].event != nullptr) MUST(cuEventDestroy, runs_[i].event);
+      if (runs_[i].seen == 0 && runs_[i].unfinished == 0) continue;
+      std::printf("seed %lu, step %zu: read %016lx, %zu events late\n", seed_, i, runs_[i].seen, runs_[i].unfinished);
+    }
+    std::vector<uint64_t> pairs(kBufferWords / 2);
+    for (size_t buffer = 0; buffer < node_.buffers.size(); ++buffer) {
+      if (buffer >= kHostBuffers) node_.use_owner_of(buffer);
+      MUST(cuMemcpy, address_of(pairs.data()), node_.buffers[buffer], kBufferBytes);
+      std::printf("seed %lu, buffer %zu: %016lx\n", seed_, buffer, digest_of(pairs.data()));
+    }
+  }
+
+  Node& node_;
+  uint64_t seed_;
+  std::vector<Step> steps_;
+  std::vector<Run> runs_;
+};
+
+}  // namespace
+}  // namespace fargpu::test::model
+
+int main(int argc, char** argv) {
+  using namespace fargpu::test::model;
+  if (argc == 4) driver_library = ::dlopen(argv[1], RTLD_NOW);
+  if (driver_library == nullptr) return std::fputs("usage: random_programs DRIVER FIRST_SEED PROGRAMS\n", stderr), 2;
+  Node node;
+  const uint64_t first = std::strtoull(argv[2], nullptr, 10);
+  for (uint64_t i = 0; i < std::strtoull(argv[3], nullptr, 10); ++i) Program(node, first + i).run();
+}

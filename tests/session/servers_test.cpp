@@ -1,0 +1,211 @@
+// Several servers as one node, and clients that share one server.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <csignal>
+
+#include "common/text.h"
+#include "tests/session/client.h"
+#include "tests/support/relay.h"
+
+namespace fargpu::test {
+namespace {
+
+using testing::AllOf;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+std::vector<std::string> server_scene(const std::string& name) { return {built("tests/bin/server_scenes"), name}; }
+
+template <class... Servers>
+std::string list_of(const Servers&... servers) {
+  return ((to_string(servers.address()) + ",") + ...);
+}
+
+class Servers : public testing::Test {
+ protected:
+  TestDaemon first_;
+  TestDaemon second_;
+  TempFolder folder_;
+};
+
+TEST_F(Servers, PassTheCasesThatSpanDevices) {
+  const TestDaemon third;
+  for (const char* transport : {"tcp", "shm"}) {
+    for (const char* name :
+         {"an_event_of_another_device_holds_only_the_stream", "a_peer_copy_keeps_its_place_in_any_devices_stream",
+          "a_peer_copy_does_not_hold_the_caller_or_another_stream", "a_peer_box_leaves_its_surroundings_alone",
+          "a_copy_in_the_null_stream_keeps_its_place_on_both_devices", "peer_copies_work_again_after_a_reset",
+          "pools_and_virtual_memory_of_all_devices_have_one_address_space"}) {
+      const Outcome outcome = run({built("tests/bin/cases"), name},
+                                  client_of(list_of(first_, second_, third), {{"FARGPU_TRANSPORT", transport}}));
+      EXPECT_EQ(outcome.out + outcome.err, "passed\n") << name << " over " << transport;
+    }
+  }
+}
+
+TEST_F(Servers, SendNoPayloadThroughTheClientAndAddNoWait) {
+  const auto report_of = [&](int rounds) {
+    const Outcome outcome =
+        run(server_scene("copy_both_ways"),
+            client_of(list_of(first_, second_), {{"FARGPU_REPORT", "1"}, {"ROUNDS", std::to_string(rounds)}}));
+    EXPECT_EQ(outcome.out, "passed\n") << outcome.err;
+    return outcome.err;
+  };
+  const std::string short_run = report_of(1);
+  const std::string long_run = report_of(4);
+  const auto more = [&](const char* label) { return reported(long_run, label) - reported(short_run, label); };
+  EXPECT_EQ(more("bytes between servers"), 3U * 2 * (12 << 20));
+  EXPECT_EQ(more("bytes up") + more("bytes down"), 0U);
+  EXPECT_LT(more("bytes of calls"), 4096U);
+  EXPECT_EQ(more("round trips"), 3U);
+}
+
+// The source dials, so payload enters each relay as a server's input. Through the client, it would first come out.
+TEST_F(Servers, ReturnNothingButNoticesToTheClient) {
+  const Relay first(first_.address());
+  const Relay second(second_.address());
+  EXPECT_EQ(run(server_scene("copy_both_ways"), client_of(list_of(first, second), {{"ROUNDS", "1"}})).out, "passed\n");
+  for (const Relay* relay : {&first, &second}) {
+    EXPECT_GE(relay->bytes(Toward::kServer), 12U << 20);
+    EXPECT_LT(relay->bytes(Toward::kClient), 64U << 10);
+  }
+}
+
+TEST_F(Servers, OneThatDiesFailsOnlyItsOwnDevices) {
+  Process client(server_scene("outlive_a_server"), client_of(list_of(first_, second_), {{"FOLDER", folder_.path()}}));
+  ASSERT_TRUE(client.prints("queued")) << client.out() << client.err();
+  for (const pid_t worker : first_.workers()) ::kill(worker, SIGKILL);
+  folder_.write("cue", "");
+  const Outcome outcome = client.wait();
+  EXPECT_EQ(outcome.out, "queued\nthe other device gives 46\npassed\n") << outcome.err;
+  EXPECT_THAT(outcome.err, AllOf(HasSubstr("lost the connection"), HasSubstr("for device 1 was cut short")));
+}
+
+TEST_F(Servers, AFaultHoldsUpNoOtherServer) {
+  const Outcome outcome = run(server_scene("outlive_a_fault"), client_of(list_of(first_, second_)));
+  EXPECT_EQ(outcome.out, "the other device gives 700\npassed\n") << outcome.err;
+}
+
+TEST_F(Servers, WithNoWindowACollisionIsAnErrorThatSaysWhy) {
+  const auto outcome_with = [&](const Environment& changes) {
+    return run(server_scene("pool_memory_on_each_server"), client_of(list_of(first_, second_), changes));
+  };
+  EXPECT_EQ(outcome_with({}).out, "device 0: 0\ndevice 1: 0\npassed\n");
+  const Outcome outcome = outcome_with({{"FARGPU_WINDOW_SIZE", "0"}});
+  EXPECT_EQ(outcome.out, "device 0: 0\ndevice 1: 2\npassed\n");
+  EXPECT_THAT(lines_of(outcome.err), ElementsAre(AllOf(HasSubstr("already uses"), HasSubstr("FARGPU_WINDOW_SIZE"))));
+}
+
+// Each is compared with the emulator, called directly.
+class RandomPrograms : public Servers {
+ protected:
+  // Returns what fargpu said.
+  static std::string expect_the_emulators_results(const Environment& environment, int first_seed) {
+    const auto results_of = [&](const std::string& driver, const Environment& variables) {
+      const Outcome outcome =
+          run({built("tests/bin/random_programs"), built(driver), std::to_string(first_seed), "3"}, variables);
+      EXPECT_EQ(outcome.status, 0) << outcome.err;
+      return outcome;
+    };
+    const std::string wanted = results_of("lib/fargpu/libfargpu-emulator.so", {{"FARGPU_EMULATOR_DEVICES", "3"}}).out;
+    EXPECT_GT(lines_of(wanted).size(), 70U);
+    EXPECT_THAT(wanted, testing::Not(testing::ContainsRegex("[1-9][0-9]* events late")));
+    const Outcome outcome = results_of("lib/libfargpu.so", environment);
+    EXPECT_EQ(outcome.out, wanted);
+    return outcome.err;
+  }
+
+  TestDaemon double_{{"--emulate=2"}};
+};
+
+TEST_F(RandomPrograms, OnThreeServers) {
+  expect_the_emulators_results(client_of(list_of(first_, second_) + to_string(double_.address()) + "/0"), 100);
+}
+
+TEST_F(RandomPrograms, OnTwoServersWithSmallRings) {
+  expect_the_emulators_results(client_of(list_of(double_, first_), {{"FARGPU_CHUNK", "16k"}, {"FARGPU_DEPTH", "3"}}),
+                               200);
+}
+
+TEST_F(RandomPrograms, OverSharedMemory) {
+  expect_the_emulators_results(client_of(list_of(first_, double_), {{"FARGPU_TRANSPORT", "shm"}}), 300);
+}
+
+TEST_F(RandomPrograms, ThroughTheClientIfTheServersCannotReachEachOther) {
+  const Relay counter(first_.address());
+  play("list_devices", client_of(to_string(counter.address())));
+  const RelayOptions only_the_client{.most_connections = counter.connections()};
+  const Relay first(first_.address(), only_the_client);
+  const Relay second(double_.address(), only_the_client);
+  EXPECT_THAT(lines_of(expect_the_emulators_results(client_of(list_of(first, second)), 400)),
+              ElementsAre(AllOf(HasSubstr("pass through this client"), HasSubstr("reach each other"))));
+
+  const Relay third(first_.address(), only_the_client);
+  const Relay fourth(second_.address(), only_the_client);
+  const Outcome long_copies = run({built("tests/bin/cases"), "a_peer_copy_keeps_its_place_in_any_devices_stream"},
+                                  client_of(list_of(third, fourth)));
+  EXPECT_EQ(long_copies.out, "passed\n");
+  EXPECT_THAT(long_copies.err, HasSubstr("pass through this client"));
+}
+
+class Sharing : public Servers {
+ protected:
+  Environment on(const TestDaemon& daemon, Environment changes = {}) const {
+    changes.emplace("FOLDER", folder_.path());
+    return client_of(to_string(daemon.address()), changes);
+  }
+
+  static void expect_refused(const Outcome& outcome) {
+    EXPECT_EQ(outcome.out, "status 400, word 0\npassed\n");
+    EXPECT_THAT(lines_of(outcome.err), ElementsAre(HasSubstr("from another server or key, or its exporter has ended")));
+  }
+};
+
+TEST_F(Sharing, AHandleWorksOnlyOnItsServerAndWhileItsExporterLives) {
+  Process exporter(server_scene("export_to_a_file"), on(first_));
+  ASSERT_TRUE(exporter.prints("exported"));
+  EXPECT_EQ(run(server_scene("import_from_a_file"), on(first_)).out, "status 0, word 17\npassed\n");
+  expect_refused(run(server_scene("import_from_a_file"), on(second_)));
+
+  const std::string handle = read_file(folder_ / "handle");
+  for (const size_t damaged : {8, 16, 32, 48}) {
+    std::string copy = handle;
+    copy[damaged] ^= 1;
+    folder_.write("handle", copy);
+    expect_refused(run(server_scene("import_from_a_file"), on(first_)));
+  }
+  folder_.write("handle", handle);
+  folder_.write("cue", "");
+  exporter.wait();
+  ASSERT_TRUE(eventually([&] { return first_.workers().empty(); }));
+  expect_refused(run(server_scene("import_from_a_file"), on(first_)));
+}
+
+TEST_F(Sharing, AnotherTenantOfTheServerIsRefused) {
+  std::string settings;
+  for (const char* tenant : {"red", "blue"}) {
+    ASSERT_EQ(run({built("bin/fargpu"), "keygen", folder_ / tenant}).status, 0);
+    settings += text("[tenants.{}]\nkey_file = \"{}\"\n", tenant, folder_ / tenant);
+  }
+  const TestDaemon daemon({"--emulate", "--config", folder_.write("fargpud.toml", settings)});
+  const auto as = [&](const char* tenant) { return on(daemon, {{"FARGPU_KEY_FILE", folder_ / tenant}}); };
+  Process exporter(server_scene("export_to_a_file"), as("red"));
+  ASSERT_TRUE(exporter.prints("exported")) << exporter.err();
+  expect_refused(run(server_scene("import_from_a_file"), as("blue")));
+  EXPECT_EQ(run(server_scene("import_from_a_file"), as("red")).out, "status 0, word 17\npassed\n");
+}
+
+TEST_F(Sharing, ClosingTheLastCopyOfADescriptorFreesItsMemory) {
+  Process client(server_scene("export_a_descriptor_and_close_it"), on(first_));
+  ASSERT_TRUE(client.prints("one copy is left"));
+  const auto worker_holds_it = [&] {
+    return run({"ls", "-l", text("/proc/{}/fd", first_.workers().at(0))}).out.find("emulated-gpu") != std::string::npos;
+  };
+  EXPECT_TRUE(worker_holds_it());
+  folder_.write("close", "");
+  EXPECT_TRUE(eventually([&] { return !worker_holds_it(); }));
+}
+
+}  // namespace
+}  // namespace fargpu::test

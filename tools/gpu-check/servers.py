@@ -1,0 +1,73 @@
+"""Two daemons on this node as two servers: the cases that span devices, and the speed of a copy between them."""
+
+import os
+import re
+import statistics
+import subprocess
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+from rig import Command, Rig, Row, goal, last_words, run
+
+_IDLE = {"FARGPU_EMULATOR_IDLE": "1"}
+_ROUNDS = 3
+_SPANNING = re.compile(r"peer|devices?_")
+
+
+@contextmanager
+def _two_servers(rig: Rig, variables: Mapping[str, str]) -> Iterator[Command]:
+    """Gives a launcher. The servers share the first GPU if the node has no second."""
+    gpus = 1 if rig.emulated else len(run(["nvidia-smi", "--list-gpus"], 30).stdout.splitlines())
+    serve: Command = [rig.build / "bin" / "fargpud", "--listen", "127.0.0.1:0", *["--emulate"] * rig.emulated]
+    servers = []
+    with ExitStack() as stack:
+        for number in range(2):
+            daemon = subprocess.Popen(serve, stderr=subprocess.PIPE, text=True, env={**os.environ, **variables})
+            stack.enter_context(daemon)
+            stack.callback(daemon.terminate)
+            assert daemon.stderr
+            address = re.findall(r"127\.0\.0\.1:\d+", daemon.stderr.readline())[0]
+            servers.append(f"{address}/{number % gpus}")
+        yield [rig.build / "bin" / "fargpu", "run", "--servers", ",".join(servers), "--transport", "tcp"]
+
+
+def _cases(rig: Rig) -> Iterator[Row]:
+    with _two_servers(rig, {}) as launcher:
+        cases: Command = [*launcher, "--", rig.program("cases")]
+        outcomes = {name: run([*cases, name], 30) for name in run(cases, 30).stdout.split() if _SPANNING.search(name)}
+    failures = [f"{name}: {last_words(one)}" for name, one in outcomes.items() if one.stdout != "passed\n"]
+    passed = len(outcomes) - len(failures)
+    yield Row("cases, two servers", "ok" if passed and not failures else "FAIL", f"{passed} of {len(outcomes)}")
+    yield from (Row("", "FAIL", failure) for failure in failures)
+
+
+def _measure(command: Command) -> tuple[dict[str, float], str]:
+    outcome = run(command, 60, _IDLE)
+    if outcome.returncode != 0:
+        raise RuntimeError(last_words(outcome))
+    return {words[0]: float(words[1]) for words in map(str.split, outcome.stdout.splitlines())}, outcome.stderr
+
+
+def _copies(rig: Rig) -> Iterator[Row]:
+    links, rounds = [], []
+    with _two_servers(rig, _IDLE) as launcher:
+        for _ in range(_ROUNDS):
+            links.append(_measure([rig.program("bare_tcp")])[0]["up_gb_s"])
+            figures, report = _measure([*launcher, "--report", "--", rig.program("peer_costs")])
+            rounds.append(figures)
+    link = statistics.median(links)
+    for way in ("push", "pull"):
+        rate = statistics.median(one[f"{way}_gb_s"] for one in rounds)
+        detail = f"{rate:.2f} GB/s, {rate / link:.0%} of {link:.2f}; goal 90%"
+        yield goal(f"256 MiB between servers, {way}", rate >= 0.9 * link, detail)
+    for name in ("small_copy", "event"):
+        time = statistics.median(one[f"{name}_us"] for one in rounds)
+        yield Row(f"{name.replace('_', ' ')} between servers", "-", f"{time:.0f} us")
+    through = sum(map(int, re.findall(r"^bytes (?:up|down): (\d+)", report, re.MULTILINE)))
+    direct = "bytes between servers" in report and through == 0
+    yield Row("payload through the client", "ok" if direct else "FAIL", f"{through} bytes")
+
+
+def as_one_node(rig: Rig) -> Iterator[Row]:
+    yield from _cases(rig)
+    yield from _copies(rig)
