@@ -331,6 +331,13 @@ class Door {
       start_clock(caller);
       return send_and_drop(caller, std::move(answer));
     }
+    if (caller->said.request.session != token && caller->terms.terms.encrypted == 0 &&
+        config().assignment.link.tls == admission::TlsChoice::kAuto && !admission::is_loopback(*caller->peer.data())) {
+      const std::string peer = shown(caller->peer);
+      log_event("unencrypted", {{"peer", peer}},
+                text("traffic with {} is not encrypted: that client {}; --tls always refuses such clients", peer,
+                     caller->said.is_extended() ? "has TLS turned off" : "is too old for TLS"));
+    }
     // The verdict leaves before the worker can write to the socket.
     send(*caller, std::as_bytes(std::span(answer)));
     const Fd socket(caller->socket.release());

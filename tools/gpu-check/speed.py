@@ -80,15 +80,26 @@ def _beside_pinned(place: str, figures: Figures) -> Iterator[Row]:
         yield goal(f"{name.replace('_', ' ')} beside 1 GiB pinned, {place}", beside <= 1.1 * alone, detail)
 
 
+def _link_costs(tcp: Figures, bare: Figures, tls: Figures) -> Iterator[Row]:
+    """What the readiness to resume costs, which is on by default, and what TLS does, which is off on loopback."""
+    for name in ("queued_launch_ns", "launch_in_burst_us", "launch_and_wait_us", *(f"{copy}_gb_s" for copy in _COPIES)):
+        cost = (bare[name] / tcp[name] if name.endswith("_gb_s") else tcp[name] / bare[name]) - 1
+        detail = f"{cost:+.1%}: {tcp[name]:.2f}, and {bare[name]:.2f} without; goal 2%. With TLS {tls[name]:.2f}"
+        yield goal(f"resume, {name}", cost < 0.02, detail)
+
+
 def calls_and_copies(rig: Rig) -> Iterator[Row]:
     commands: dict[str, list[Command]] = {"link": [[rig.program("bare_tcp")]]}
     for place in rig.places:
         commands[place] = [[*rig.launcher(place), rig.program("costs"), part] for part in ("calls", "pinned", "copies")]
+    for name, setting in (("bare", "FARGPU_RESUME=no"), ("tls", "FARGPU_TLS=always")):
+        commands[name] = [["env", setting, *part] for part in commands["tcp"] if part[-1] != "pinned"]
     figures = _by_turns(commands)
     yield from _over_tcp(figures["tcp"], figures["link"], figures.get("local"))
     yield from _over_shm(figures["shm"], figures.get("local"))
     for place in ("tcp", "shm"):
         yield from _beside_pinned(place, figures[place])
+    yield from _link_costs(figures["tcp"], figures["bare"], figures["tls"])
 
 
 def reference_programs(rig: Rig) -> Iterator[Row]:
