@@ -88,6 +88,48 @@ CASE(pointer_attributes_stay_short) {
   CHECK(seen.value.devicePointer == word);
 }
 
+CASE(resource_descriptions_stay_short) {
+  Guarded<cudaResourceDesc> given, seen;
+  given.value = {cudaResourceTypeLinear};
+  given.value.res.linear = {on_device(64), cudaCreateChannelDesc<int>(), 256};
+  const cudaTextureDesc sampling{};
+  cudaTextureObject_t texture = 0;
+  OK(cudaCreateTextureObject(&texture, &given.value, &sampling, nullptr));
+  OK(cudaGetTextureObjectResourceDesc(&seen.value, texture));
+  CHECK(seen.value.res.linear.devPtr == given.value.res.linear.devPtr);
+  CHECK_EQ(seen.value.res.linear.sizeInBytes, 256);
+}
+
+CASE(advice_and_prefetches_name_a_device_by_its_number) {
+  int* word = nullptr;
+  OK(cudaMallocManaged(&word, sizeof(int)));
+  *word = 4;
+  for (const int device : {0, cudaCpuDeviceId}) {
+    int seen = cudaInvalidDeviceId;
+    OK(cudaMemAdvise(word, sizeof(int), cudaMemAdviseSetPreferredLocation, device));
+    OK(cudaMemRangeGetAttribute(&seen, sizeof seen, cudaMemRangeAttributePreferredLocation, word, sizeof(int)));
+    CHECK_EQ(seen, device);
+    OK(cudaMemPrefetchAsync(word, sizeof(int), device));
+    add(word, 1, 1);
+  }
+  OK(cudaDeviceSynchronize());
+  CHECK_EQ(*word, 6);
+}
+
+CASE(a_node_is_added_without_edge_data) {
+  int* word = on_device(1);
+  cudaGraph_t graph = nullptr;
+  cudaGraphNode_t node = nullptr;
+  cudaGraphExec_t executable = nullptr;
+  cudaGraphNodeParams parameters{cudaGraphNodeTypeMemset};
+  parameters.memset = {word, 0, 11, sizeof(int), 1, 1};
+  OK(cudaGraphCreate(&graph, 0));
+  OK(cudaGraphAddNode(&node, graph, nullptr, 0, &parameters));
+  OK(cudaGraphInstantiate(&executable, graph, 0));
+  OK(cudaGraphLaunch(executable, nullptr));
+  CHECK_EQ(read_word(word), 11);
+}
+
 CASE(edges_have_no_data) {
   int* word = on_device(1);
   cudaStream_t stream = make_stream();
