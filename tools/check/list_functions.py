@@ -97,6 +97,7 @@ def driver_classes(tables: Path, exports: Path) -> Classes:
     for section, body in re.findall(r"^\[(\w+)\]$(.*?)(?=^\[|\Z)", text, re.MULTILINE | re.DOTALL):
         if section in CLASSES:
             by_base |= dict.fromkeys(re.findall(r"^cu\w+", body, re.MULTILINE), section)
+    by_base["cuGraphInstantiate"] = by_base["cuGraphInstantiateWithFlags"]  # As cuda.h's macro has it.
     symbols = re.findall(r'asm\("(\w+)"\);\n.*\{\n(.*)', exports.read_text())
     return {
         symbol: by_base.get(symbol) or by_base[base_name(symbol)] if "return enter" in body else UNSUPPORTED
