@@ -57,15 +57,17 @@ std::string link_workers(Call& call, Path& path, Context& guest, Context& host) 
   return {};
 }
 
+// Returns why it could not, with the remedy, or nothing.
 std::string open_path(Call& call, Path& path) {
   for (const Context* end : {path.source, path.target}) {
     if (!end->server().serves(DialPath::kId) || !end->server().dialer) {
-      return text("{} runs an older fargpud", end->server().session->name());
+      return text("{} runs an older fargpud; for full speed, update it", end->server().session->name());
     }
   }
   const std::string reason = link_workers(call, path, *path.source, *path.target);
   // The client's name for a server may mean nothing to the other one, as for a server on the client's own node.
-  return reason.empty() || link_workers(call, path, *path.target, *path.source).empty() ? "" : reason;
+  if (reason.empty() || link_workers(call, path, *path.target, *path.source).empty()) return {};
+  return text("for full speed, list the servers by names that they can reach each other by ({})", reason);
 }
 
 }  // namespace
@@ -86,9 +88,8 @@ std::shared_ptr<Path> find_path(Call& call, Context& source, Context& target) {
   if (reason.empty()) return book.paths[{source.id, target.id}] = std::move(path);
   if (Call::health(source) != CUDA_SUCCESS || Call::health(target) != CUDA_SUCCESS) return nullptr;
   book.unreachable.insert(servers);
-  log("copies between {} and {} pass through this client ({}); for full speed, list the servers by names that they can "
-      "reach each other by",
-      source.server().session->name(), target.server().session->name(), reason);
+  log("copies between {} and {} pass through this client: {}", source.server().session->name(),
+      target.server().session->name(), reason);
   return nullptr;
 }
 

@@ -2,21 +2,26 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <cstdlib>
 #include <vector>
-
-#include "examples/check.h"
 
 namespace {
 
 constexpr size_t kLongCopy = size_t{256} << 20;
 constexpr int kChain = 100;
 
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  std::fprintf(stderr, "peer_costs: %s\n", cudaGetErrorString(status));
+  std::exit(1);
+}
+
 struct Side {
   explicit Side(int device) {
-    CHECK(cudaSetDevice(device));
-    CHECK(cudaMalloc(&memory, kLongCopy));
-    CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-    CHECK(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+    check(cudaSetDevice(device));
+    check(cudaMalloc(&memory, kLongCopy));
+    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
   }
 
   void* memory = nullptr;
@@ -31,7 +36,7 @@ double median_seconds(cudaStream_t stream, const Work& work) {
   for (double& time : times) {
     const auto start = std::chrono::steady_clock::now();
     work();
-    CHECK(cudaStreamSynchronize(stream));
+    check(cudaStreamSynchronize(stream));
     time = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
   std::sort(times.begin(), times.end());
@@ -39,8 +44,8 @@ double median_seconds(cudaStream_t stream, const Work& work) {
 }
 
 void follow(const Side& later, const Side& earlier) {
-  CHECK(cudaEventRecord(earlier.event, earlier.stream));
-  CHECK(cudaStreamWaitEvent(later.stream, earlier.event));
+  check(cudaEventRecord(earlier.event, earlier.stream));
+  check(cudaStreamWaitEvent(later.stream, earlier.event));
 }
 
 }  // namespace
@@ -49,7 +54,7 @@ int main() {
   const Side source(0), target(1);
   const auto copies = [&](cudaStream_t stream, size_t bytes, int count) {
     return median_seconds(stream, [&] {
-      for (int i = 0; i < count; ++i) CHECK(cudaMemcpyPeerAsync(target.memory, 1, source.memory, 0, bytes, stream));
+      for (int i = 0; i < count; ++i) check(cudaMemcpyPeerAsync(target.memory, 1, source.memory, 0, bytes, stream));
     });
   };
   std::printf("push_gb_s %.2f\n", kLongCopy / copies(source.stream, kLongCopy, 1) / 1e9);
