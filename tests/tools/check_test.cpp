@@ -65,6 +65,12 @@ TEST_F(Check, RefusesABuildForCuda11) {
   EXPECT_THAT(outcome.out, HasSubstr("problem: old.so needs libcudart.so.11, and fargpu has libcudart.so.13"));
 }
 
+TEST_F(Check, NamesAnImportThatItsLibraryForCuda12Lacks) {
+  const Outcome outcome = check({importer("old.so", "libcudart.so.12", "cudaBindTexture")});
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.out, HasSubstr("imports cudaBindTexture, which fargpu's libcudart.so.12 does not have"));
+}
+
 TEST_F(Check, ForeseesWhatTheLoaderDoesWithARenamedLibrary) {
   const auto launch = [](const std::string& library) {
     return run({built("bin/fargpu"), "run", "--emulate", "--", built("tests/loader/opener"), library, "run_workload"});

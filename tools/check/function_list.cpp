@@ -58,9 +58,10 @@ const FunctionList::Function* FunctionList::find_cuda12(std::string_view name) c
 bool FunctionList::sounds_like(std::string_view name, std::string_view library) const {
   const std::string_view prefix = prefix_of(name);
   if (prefix.find_first_not_of('_') == std::string_view::npos) return false;
-  for (auto next = functions_.lower_bound(prefix); next != functions_.end() && next->first.starts_with(prefix);
-       ++next) {
-    if (next->second.library == library && prefix_of(next->first) == prefix) return true;
+  for (const auto* list : {&functions_, &cuda12_functions_}) {
+    for (auto next = list->lower_bound(prefix); next != list->end() && next->first.starts_with(prefix); ++next) {
+      if (next->second.library == library && prefix_of(next->first) == prefix) return true;
+    }
   }
   return false;
 }
