@@ -95,6 +95,24 @@ TEST(Heartbeats, FindASilentPathAndASilentPeerAndSpareAStoppedClient) {
   EXPECT_EQ(stopped.resumptions(), 0);
 }
 
+// The workers reach each other through the relays too, with invitations and no key.
+TEST(BrokenLink, BetweenTwoServersIsResumedUnderTls) {
+  const TempFolder folder;
+  const std::string key = folder.write("key", Key::generate());
+  const TestDaemon first({"--emulate", "--key-file", key});
+  TestDaemon second({"--emulate", "--key-file", key});
+  const Relay to_first(first.address());
+  Relay to_second(second.address());
+  to_second.cut_after(Toward::kServer, 5 << 20);
+  const Outcome outcome =
+      run({built("tests/bin/server_scenes"), "copy_both_ways"},
+          client_of(to_string(to_first.address()) + "," + to_string(to_second.address()),
+                    {{"FARGPU_KEY_FILE", key}, {"FARGPU_TLS", "always"}, {"FARGPU_REPORT", "1"}, {"ROUNDS", "1"}}));
+  ASSERT_EQ(outcome.out, "passed\n") << outcome.err;
+  EXPECT_GE(reported(outcome.err, "bytes between servers"), 24U << 20);
+  EXPECT_TRUE(second.logs("resumed the link to another server")) << second.log();
+}
+
 TEST(Encryption, ARecordingHoldsNoneOfThePayload) {
   for (const bool tls : {false, true}) {
     Counting session({{"FARGPU_TLS", tls ? "always" : "auto"}, {"FARGPU_REPORT", "1"}, {"ROUNDS", "4"}}, "60",
