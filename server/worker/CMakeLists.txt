@@ -23,3 +23,5 @@ target_sources(fargpu_worker_parts PRIVATE array_calls.cpp array_places.cpp reso
 
 target_sources(fargpu_worker_parts PRIVATE counters.cpp path_end.cpp peer_calls.cpp share_desk.cpp sharing_calls.cpp)
 target_link_libraries(fargpu_worker_parts PUBLIC fargpu_handover)
+target_sources(fargpu_worker_parts PRIVATE
+  quota/account.cpp quota/context_memory.cpp quota/device_memory.cpp quota/quota.cpp quota/scrub.cpp)

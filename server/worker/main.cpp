@@ -6,6 +6,7 @@
 #include "server/event_log.h"
 #include "server/handover.h"
 #include "server/worker/dispatcher.h"
+#include "server/worker/quota/quota.h"
 #include "server/worker/spare.h"
 
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
@@ -41,7 +42,10 @@ void keep_own_log() {
 
   // Never destroyed: other threads use them until the process ends.
   transport::Link& link = *accept_link(assignment).release();
-  auto& worker = *new Worker(link, driver, problem, ImageCache(assignment.cache_dir, assignment.cache_bytes));
+  auto& worker = *new Worker(link, quota::guard_memory(driver), problem, ImageCache(assignment.cache_dir, assignment.cache_bytes));
+  quota::start_audits([&worker](CUdevice device) {
+    worker.fail_device(device, CUDA_ERROR_OUT_OF_MEMORY, "library call, which went past the memory quota,");
+  });
   auto& dispatcher = *new Dispatcher(worker);
   start_thread("fargpu-control", [&dispatcher] { guarded([&] { dispatcher.serve_control(); }); }).detach();
   dispatcher.serve_calls();

@@ -1,8 +1,11 @@
 // Answers NVML's queries with the server's own library.
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include "protocol/nvml.h"
 #include "server/worker/framework_calls.h"
+#include "server/worker/nvml_usage.h"
+#include "server/worker/quota/quota.h"
 
 namespace fargpu::worker {
 namespace {
@@ -36,11 +39,16 @@ Nvml load_nvml(const Driver& driver) {
   return nvml;
 }
 
+const Nvml& nvml_of(const Driver& driver) {
+  static const Nvml& nvml = *new Nvml(load_nvml(driver));
+  return nvml;
+}
+
 // NVML sees every GPU of the node. A client may ask only about those that the daemon gives it.
-nvmlReturn_t find_device(const Driver& driver, const Nvml& nvml, const CUuuid& wanted, nvmlDevice_t& device) {
+nvmlReturn_t find_device(const Driver& driver, const Nvml& nvml, const CUuuid& wanted, nvmlDevice_t& device, int& ordinal) {
   int count = 0;
   driver.cuDeviceGetCount(&count);
-  for (int ordinal = 0; ordinal < count; ++ordinal) {
+  for (ordinal = 0; ordinal < count; ++ordinal) {
     CUuuid uuid{};
     driver.cuDeviceGetUuid(&uuid, ordinal);
     if (std::memcmp(uuid.bytes, wanted.bytes, sizeof uuid.bytes) != 0) continue;
@@ -49,6 +57,20 @@ nvmlReturn_t find_device(const Driver& driver, const Nvml& nvml, const CUuuid& w
     return status == NVML_ERROR_NOT_FOUND ? by_uuid(("MIG-" + uuid_text(uuid)).c_str(), &device) : status;
   }
   return NVML_ERROR_GPU_IS_LOST;
+}
+
+// What a tenant cannot have counts as used.
+template <class Memory>
+void show_quota(int ordinal, uint64_t address) {
+  auto& memory = *pointer_to<Memory>(address);
+  uint64_t free = memory.free;
+  uint64_t total = memory.total;
+  quota::limit_figures(ordinal, free, total);
+  if (total == memory.total && free == memory.free) return;
+  if constexpr (requires { memory.reserved; }) memory.reserved = 0;
+  memory.total = total;
+  memory.free = free;
+  memory.used = total - free;
 }
 
 // The block's room is the authority on the array's length, whatever the client put in the count.
@@ -60,11 +82,12 @@ nvmlReturn_t ask(Call& call, const Nvml& nvml, const NvmlQuery& query, const Ask
 
   const auto offsets = query.layout(message);
   NvmlArguments words = message.arguments;
+  int ordinal = 0;
   for (size_t i = 0; i < words.size(); ++i) {
     const NvmlParameter& parameter = query.parameters[i];
     if (parameter.kind == NvmlParameter::kDevice) {
       nvmlDevice_t device = nullptr;
-      if (const nvmlReturn_t status = find_device(call.driver(), nvml, message.device, device)) return status;
+      if (const nvmlReturn_t status = find_device(call.driver(), nvml, message.device, device, ordinal)) return status;
       words[i] = address_of(device);
     } else if (parameter.pointer() && words[i] != 0) {
       words[i] = address_of(block.data()) + offsets[i];
@@ -73,11 +96,15 @@ nvmlReturn_t ask(Call& call, const Nvml& nvml, const NvmlQuery& query, const Ask
       words[i] = message.capacity;
     }
   }
-  return function(words[0], words[1], words[2], words[3], words[4], words[5]);
+  const nvmlReturn_t status = function(words[0], words[1], words[2], words[3], words[4], words[5]);
+  const std::string_view answered = status == NVML_SUCCESS ? query.name : "";
+  if (answered == "nvmlDeviceGetMemoryInfo") show_quota<nvmlMemory_t>(ordinal, words[1]);
+  if (answered == "nvmlDeviceGetMemoryInfo_v2") show_quota<nvmlMemory_v2_t>(ordinal, words[1]);
+  return status;
 }
 
 CUresult ask_nvml(Call& call, const AskNvml& message) {
-  static const Nvml& nvml = *new Nvml(load_nvml(call.driver()));
+  const Nvml& nvml = nvml_of(call.driver());
   const NvmlQuery* query = find_nvml_query(message.query);
   if (query == nullptr || message.capacity > query->max_capacity()) throw ProtocolError("a query of NVML is malformed");
   const Bytes given = call.input().take(query->layout(message).back());
@@ -98,6 +125,24 @@ CUresult ask_nvml(Call& call, const AskNvml& message) {
 constexpr Handler kNvmlHandlers[] = {handler_for<AskNvml, ask_nvml>()};
 
 }  // namespace
+
+uint64_t memory_by_nvml(const Driver& driver, CUdevice device) {
+  const Nvml& nvml = nvml_of(driver);
+  CUuuid uuid{};
+  nvmlDevice_t handle = nullptr;
+  driver.cuDeviceGetUuid(&uuid, device);
+  if (nvml.status != NVML_SUCCESS || find_device(driver, nvml, uuid, handle, device) != NVML_SUCCESS) return 0;
+  const auto list =
+      nvml.find<decltype(&nvmlDeviceGetComputeRunningProcesses_v3)>("nvmlDeviceGetComputeRunningProcesses_v3");
+  // Each process has a context, and no GPU has room for this many.
+  unsigned count = 1024;
+  std::vector<nvmlProcessInfo_t> processes(count);
+  if (list == nullptr || list(handle, &count, processes.data()) != NVML_SUCCESS) return 0;
+  processes.resize(count);
+  const auto own = std::ranges::find(processes, static_cast<unsigned>(::getpid()), &nvmlProcessInfo_t::pid);
+  const auto unknown = static_cast<unsigned long long>(NVML_VALUE_NOT_AVAILABLE);
+  return own == processes.end() || own->usedGpuMemory == unknown ? 0 : own->usedGpuMemory;
+}
 
 std::span<const Handler> nvml_handlers() { return kNvmlHandlers; }
 

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "protocol/status.h"
+#include "server/worker/quota/quota.h"
 
 namespace fargpu::worker {
 namespace {
@@ -24,7 +25,7 @@ std::unique_ptr<transport::Region> allocate_near(transport::Link& link, size_t s
 }  // namespace
 
 Staging::Staging(const Driver& driver, transport::Link& link, size_t size, size_t lanes, int numa_node)
-    : driver_(driver),
+    : driver_(quota::without_guards(driver)),
       region_(allocate_near(link, size, numa_node)),
       marker_pages_(Mapping::anonymous(round_up(lanes * sizeof(LaneMarkers), 4 * kKiB))),
       markers_(reinterpret_cast<LaneMarkers*>(marker_pages_.bytes().data())) {}

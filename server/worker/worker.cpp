@@ -128,6 +128,15 @@ void Worker::fail(Context& context, CUresult status, std::string_view call) {
   watcher_.wake();
 }
 
+void Worker::fail_device(CUdevice device, CUresult status, std::string_view call) {
+  std::unique_lock lock(contexts_mutex_);
+  const auto contexts = contexts_;
+  lock.unlock();
+  for (const auto& [id, context] : contexts) {
+    if (context->device == device) fail(*context, status, call);
+  }
+}
+
 bool Worker::report_events(bool switch_context) {
   return events.sweep(switch_context, [this](std::span<const protocol::Progress> completed) {
     replicas.report_changes(true);

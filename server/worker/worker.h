@@ -45,6 +45,7 @@ class Worker final : private transport::Listener {
 
   // Gives a context an error that stays. `call` is the queued call that failed, unless a kernel faulted.
   void fail(Context& context, CUresult status, std::string_view call = {});
+  void fail_device(CUdevice device, CUresult status, std::string_view call);
   void watch_events() { watcher_.wake(); }
   // Posts what the client must know before it hears that anything is complete, and which events are, if `sweep`.
   // Shared memory comes along if the call may have seen work `finished`.

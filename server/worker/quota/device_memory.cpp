@@ -1,0 +1,188 @@
+#include <algorithm>
+#include <vector>
+
+#include "common/bytes.h"
+#include "protocol/status.h"
+#include "server/ledger.h"
+#include "server/tenancy.h"
+#include "server/worker/quota/guards.h"
+#include "server/worker/quota/scrub.h"
+
+namespace fargpu::worker::quota {
+namespace {
+
+// Physical memory lives until its last handle and its last mapping have gone.
+auto& physical_handles = *new Holders<>;
+auto& physical_mappings = *new Holders<>;
+auto& executable_graphs = *new Holders<std::vector<Charge>>;
+
+uint64_t spare_in(CUmemoryPool pool) {
+  uint64_t reserved = 0;
+  uint64_t used = 0;
+  real().cuMemPoolGetAttribute(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved);
+  real().cuMemPoolGetAttribute(pool, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, &used);
+  return reserved - std::min(reserved, used);
+}
+
+bool is_capturing(CUstream stream) {
+  CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+  return real().cuStreamIsCapturing(stream, &capture) != CUDA_SUCCESS || capture != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+// What counts is what the pool reserves. That is known only afterwards, since the pool may be unable to use its spare
+// memory, so a charge stands in for it meanwhile.
+template <class Allocate>
+CUresult allocate_in_pool(CUmemoryPool pool, CUdeviceptr* address, size_t size, CUstream stream,
+                          const Allocate& allocate) {
+  const int place = account().place_of(pool);
+  const bool limited = (place == kHost ? own_ledger().pinned_limit : own_ledger().memory_limit) != 0;
+  if (const uint64_t spare = limited ? spare_in(pool) : size; size > spare) {
+    const Charge meanwhile = account().charge(place, size - spare, Use::kManaged);
+    FARGPU_TRY(meanwhile ? allocate() : CUDA_ERROR_OUT_OF_MEMORY);
+  } else {
+    FARGPU_TRY(allocate());
+  }
+  if (size == 0) return CUDA_SUCCESS;
+  CUresult status = account().affords_growth(place) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+  // A stream of another device may have no access to the pool.
+  if (CUdevice device = 0; status == CUDA_SUCCESS && own_tenancy().scrubs &&
+                           real().cuStreamGetDevice(stream, &device) == CUDA_SUCCESS && device == place) {
+    status = real().cuMemsetD8Async(*address, 0, size, stream);
+  }
+  if (status != CUDA_SUCCESS) real().cuMemFreeAsync(*address, stream);
+  return status;
+}
+
+// In a capture, these two only make a node.
+CUresult allocate_async(CUdeviceptr* address, size_t size, CUstream stream) {
+  const auto allocate = [&] { return real().cuMemAllocAsync(address, size, stream); };
+  if (is_capturing(stream)) return allocate();
+  CUdevice device = 0;
+  CUmemoryPool pool = nullptr;
+  FARGPU_TRY(real().cuStreamGetDevice(stream, &device));
+  FARGPU_TRY(real().cuDeviceGetMemPool(&pool, device));
+  return allocate_in_pool(pool, address, size, stream, allocate);
+}
+
+CUresult allocate_from_pool(CUdeviceptr* address, size_t size, CUmemoryPool pool, CUstream stream) {
+  const auto allocate = [&] { return real().cuMemAllocFromPoolAsync(address, size, pool, stream); };
+  return pool == nullptr || is_capturing(stream) ? allocate() : allocate_in_pool(pool, address, size, stream, allocate);
+}
+
+CUresult create_pool(CUmemoryPool* pool, const CUmemPoolProps* properties) {
+  FARGPU_TRY(real().cuMemPoolCreate(pool, properties));
+  account().add_pool(*pool, place_of(properties->location));
+  return CUDA_SUCCESS;
+}
+
+// What is still allocated from it is left for NVML to find.
+CUresult destroy_pool(CUmemoryPool pool) {
+  account().remove_pool(pool);
+  return real().cuMemPoolDestroy(pool);
+}
+
+CUresult create_physical(CUmemGenericAllocationHandle* handle, size_t size, const CUmemAllocationProp* properties,
+                         unsigned long long flags) {
+  if (properties == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  const int place = place_of(properties->location);
+  if (!is_place(place)) return CUDA_ERROR_INVALID_DEVICE;
+  Charge charge = account().charge(place, size);
+  if (!charge) return CUDA_ERROR_OUT_OF_MEMORY;
+  FARGPU_TRY(real().cuMemCreate(handle, size, properties, flags));
+  // A pool of tiles for sparse arrays cannot be mapped to an address.
+  if (own_tenancy().scrubs && place != kHost && (properties->allocFlags.usage & CU_MEM_CREATE_USAGE_TILE_POOL) == 0) {
+    const CUresult status = scrub_physical(real(), *handle, size, place);
+    if (status != CUDA_SUCCESS) return real().cuMemRelease(*handle), status;
+  }
+  physical_handles.add(*handle, std::move(charge));
+  return CUDA_SUCCESS;
+}
+
+CUresult map_physical(CUdeviceptr address, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
+                      unsigned long long flags) {
+  FARGPU_TRY(real().cuMemMap(address, size, offset, handle, flags));
+  physical_mappings.add(address, physical_handles.find(handle));
+  return CUDA_SUCCESS;
+}
+
+CUresult unmap_physical(CUdeviceptr address, size_t size) {
+  FARGPU_TRY(real().cuMemUnmap(address, size));
+  physical_mappings.end_if([&](uint64_t start, const Charge& /*charge*/) { return start - address < size; });
+  return CUDA_SUCCESS;
+}
+
+CUresult retain_physical(CUmemGenericAllocationHandle* handle, void* address) {
+  FARGPU_TRY(real().cuMemRetainAllocationHandle(handle, address));
+  physical_handles.add(*handle, physical_mappings.find_below(address_of(address)));
+  return CUDA_SUCCESS;
+}
+
+// By place, the ends of the ranges that start at each address.
+using GraphRanges = std::map<int, std::map<uint64_t, uint64_t>>;
+
+void add_ranges(CUgraph graph, GraphRanges& ranges) {
+  size_t count = 0;
+  real().cuGraphGetNodes(graph, nullptr, &count);
+  std::vector<CUgraphNode> nodes(count);
+  if (count != 0) real().cuGraphGetNodes(graph, nodes.data(), &count);
+  for (CUgraphNode node : nodes) {
+    CUgraphNodeType type = CU_GRAPH_NODE_TYPE_EMPTY;
+    real().cuGraphNodeGetType(node, &type);
+    CUgraph child = nullptr;
+    CUDA_MEM_ALLOC_NODE_PARAMS block{};
+    if (type == CU_GRAPH_NODE_TYPE_GRAPH && real().cuGraphChildGraphNodeGetGraph(node, &child) == CUDA_SUCCESS) {
+      add_ranges(child, ranges);
+    } else if (type == CU_GRAPH_NODE_TYPE_MEM_ALLOC && real().cuGraphMemAllocNodeGetParams(node, &block) == CUDA_SUCCESS) {
+      uint64_t& end = ranges[place_of(block.poolProps.location)][block.dptr];
+      end = std::max<uint64_t>(end, block.dptr + block.bytesize);
+    }
+  }
+}
+
+// A launch is queued, and so is too late to refuse. The driver gives nodes the same addresses where their lives do not
+// overlap, so the union of the ranges is what a launch takes.
+template <class Instantiate>
+CUresult charge_graph(CUgraphExec* made, CUgraph graph, const Instantiate& instantiate) {
+  GraphRanges ranges;
+  add_ranges(graph, ranges);
+  std::vector<Charge> charges;
+  for (const auto& [place, ends] : ranges) {
+    uint64_t bytes = 0;
+    uint64_t covered = 0;
+    for (const auto& [start, end] : ends) {
+      bytes += std::max(end, covered) - std::max(start, covered);
+      covered = std::max(end, covered);
+    }
+    if (!charges.emplace_back(account().charge(place, bytes, Use::kGraph))) return CUDA_ERROR_OUT_OF_MEMORY;
+  }
+  FARGPU_TRY(instantiate());
+  if (!charges.empty()) executable_graphs.add(address_of(*made), std::move(charges));
+  return CUDA_SUCCESS;
+}
+
+}  // namespace
+
+void guard_device_memory(Driver& driver) {
+  driver.cuMemAllocAsync = allocate_async;
+  driver.cuMemAllocFromPoolAsync = allocate_from_pool;
+  driver.cuMemPoolCreate = create_pool;
+  driver.cuMemPoolDestroy = destroy_pool;
+  driver.cuMemCreate = create_physical;
+  driver.cuMemMap = map_physical;
+  driver.cuMemUnmap = unmap_physical;
+  driver.cuMemRetainAllocationHandle = retain_physical;
+  driver.cuMemRelease = [](CUmemGenericAllocationHandle handle) {
+    return physical_handles.end(handle, [&] { return real().cuMemRelease(handle); });
+  };
+  driver.cuGraphInstantiateWithFlags = [](CUgraphExec* made, CUgraph graph, unsigned long long flags) {
+    return charge_graph(made, graph, [&] { return real().cuGraphInstantiateWithFlags(made, graph, flags); });
+  };
+  driver.cuGraphInstantiateWithParams = [](CUgraphExec* made, CUgraph graph, CUDA_GRAPH_INSTANTIATE_PARAMS* how) {
+    return charge_graph(made, graph, [&] { return real().cuGraphInstantiateWithParams(made, graph, how); });
+  };
+  driver.cuGraphExecDestroy = [](CUgraphExec graph) {
+    return executable_graphs.end(address_of(graph), [&] { return real().cuGraphExecDestroy(graph); });
+  };
+}
+
+}  // namespace fargpu::worker::quota

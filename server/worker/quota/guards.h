@@ -1,0 +1,71 @@
+// What the guards of each kind of memory share. They are plain functions, so their state is the process's.
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "server/worker/quota/account.h"
+
+namespace fargpu::worker::quota {
+
+// The driver behind the guards.
+const Driver& real();
+Account& account();
+
+inline int place_of(const CUmemLocation& location) {
+  return location.type == CU_MEM_LOCATION_TYPE_DEVICE ? location.id : kHost;
+}
+// Whether the driver has such a device. It refuses any other itself.
+bool is_place(int place);
+
+// The charges of live objects, by address or handle. Thread-safe.
+template <class Held = Charge>
+class Holders {
+ public:
+  void add(uint64_t key, Held held) {
+    const std::lock_guard lock(mutex_);
+    held_.emplace(key, std::move(held));
+  }
+
+  Held find(uint64_t key) {
+    const std::lock_guard lock(mutex_);
+    const auto found = held_.find(key);
+    return found == held_.end() ? Held() : found->second;
+  }
+
+  // That of the greatest key that is no greater.
+  Held find_below(uint64_t key) {
+    const std::lock_guard lock(mutex_);
+    const auto next = held_.upper_bound(key);
+    return next == held_.begin() ? Held() : std::prev(next)->second;
+  }
+
+  // The entry leaves first, since another thread may be given the same key as soon as `destroy` has run.
+  template <class Destroy>
+  CUresult end(uint64_t key, const Destroy& destroy) {
+    std::unique_lock lock(mutex_);
+    auto entry = held_.extract(key);
+    lock.unlock();
+    const CUresult status = destroy();
+    lock.lock();
+    if (status != CUDA_SUCCESS) held_.insert(std::move(entry));
+    return status;
+  }
+
+  template <class Ended>
+  void end_if(const Ended& ended) {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(held_, [&](const auto& entry) { return ended(entry.first, entry.second); });
+  }
+
+ private:
+  std::mutex mutex_;
+  std::multimap<uint64_t, Held> held_;
+};
+
+// Memory that ends with its context: plain, pitched, managed, pinned, and arrays.
+void guard_context_memory(Driver& driver);
+// Memory that outlives contexts: pools, virtual memory and graphs.
+void guard_device_memory(Driver& driver);
+
+}  // namespace fargpu::worker::quota

@@ -1,0 +1,78 @@
+#include "server/worker/quota/quota.h"
+
+#include <thread>
+
+#include "common/thread.h"
+#include "server/ledger.h"
+#include "server/tenancy.h"
+#include "server/worker/quota/guards.h"
+
+namespace fargpu::worker::quota {
+namespace {
+
+constexpr std::chrono::milliseconds kAuditInterval{500};
+
+// Never destroyed: threads use them until the process ends.
+const Driver* real_driver = nullptr;
+Account* own_account = nullptr;
+
+CUresult total_memory(size_t* total, CUdevice device) {
+  const CUresult status = real().cuDeviceTotalMem(total, device);
+  if (uint64_t free = 0; status == CUDA_SUCCESS) limit_figures(device, free, *total);
+  return status;
+}
+
+CUresult memory_info(size_t* free, size_t* total) {
+  size_t left = 0;
+  size_t whole = 0;
+  CUdevice device = 0;
+  CUresult status = real().cuMemGetInfo(&left, &whole);
+  if (status == CUDA_SUCCESS) status = real().cuCtxGetDevice(&device);
+  if (status != CUDA_SUCCESS) return status;
+  account().limit(device, left, whole);
+  if (free != nullptr) *free = left;
+  if (total != nullptr) *total = whole;
+  return status;
+}
+
+}  // namespace
+
+const Driver& real() { return *real_driver; }
+Account& account() { return *own_account; }
+
+bool is_place(int place) {
+  int count = 0;
+  real().cuDeviceGetCount(&count);
+  return place == kHost || (place >= 0 && place < std::min(count, kHost));
+}
+
+Driver guard_memory(const Driver& driver) {
+  real_driver = new Driver(driver);
+  own_account = new Account(driver);
+  Driver guarded = driver;
+  guarded.cuDeviceTotalMem = total_memory;
+  guarded.cuMemGetInfo = memory_info;
+  guard_context_memory(guarded);
+  guard_device_memory(guarded);
+  return guarded;
+}
+
+const Driver& without_guards(const Driver& guarded) { return real_driver != nullptr ? real() : guarded; }
+
+void start_audits(std::function<void(CUdevice)> on_overdraft) {
+  start_thread("fargpu-quota", [on_overdraft = std::move(on_overdraft)] {
+    for (;;) {
+      std::this_thread::sleep_for(kAuditInterval);
+      for (const CUdevice device : account().audit()) on_overdraft(device);
+    }
+  }).detach();
+}
+
+void limit_figures(CUdevice device, uint64_t& free, uint64_t& total) {
+  const uint64_t limit = own_ledger().memory_limit;
+  if (limit == 0) return;
+  total = std::min(total, limit);
+  free = std::min(free, total - std::min(total, own_ledger().device_bytes(own_tenancy().gpu_of(device))));
+}
+
+}  // namespace fargpu::worker::quota

@@ -1,0 +1,73 @@
+#include "server/worker/quota/scrub.h"
+
+#include <algorithm>
+
+#include "common/array_format.h"
+#include "common/mapping.h"
+#include "protocol/status.h"
+
+namespace fargpu::worker::quota {
+namespace {
+
+template <class Work>
+CUresult in_own_stream(const Driver& driver, const Work& work) {
+  const RelaxedCapture relaxed(driver);
+  CUstream stream = nullptr;
+  FARGPU_TRY(driver.cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+  CUresult status = work(stream);
+  if (status == CUDA_SUCCESS) status = driver.cuStreamSynchronize(stream);
+  driver.cuStreamDestroy(stream);
+  return status;
+}
+
+CUresult scrub_mapped(const Driver& driver, CUdeviceptr address, size_t size, CUdevice device) {
+  const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  CUcontext context = nullptr;
+  FARGPU_TRY(driver.cuMemSetAccess(address, size, &access, 1));
+  FARGPU_TRY(driver.cuDevicePrimaryCtxRetain(&context, device));
+  driver.cuCtxPushCurrent(context);
+  const CUresult status = scrub_range(driver, address, size);
+  driver.cuCtxPopCurrent(&context);
+  driver.cuDevicePrimaryCtxRelease(device);
+  return status;
+}
+
+}  // namespace
+
+CUresult scrub_range(const Driver& driver, CUdeviceptr address, size_t size) {
+  return in_own_stream(driver, [&](CUstream stream) { return driver.cuMemsetD8Async(address, 0, size, stream); });
+}
+
+// There is no memset for arrays. Pages that are only read take no memory.
+CUresult scrub_array(const Driver& driver, CUarray array) {
+  CUDA_ARRAY3D_DESCRIPTOR shape{};
+  FARGPU_TRY(driver.cuArray3DGetDescriptor(&shape, array));
+  const ArrayElement element = element_of(shape);
+  if (!element.plain) return CUDA_SUCCESS;
+  CUDA_MEMCPY3D copy{.srcMemoryType = CU_MEMORYTYPE_HOST,
+                     .dstMemoryType = CU_MEMORYTYPE_ARRAY,
+                     .dstArray = array,
+                     .WidthInBytes = shape.Width * element.bytes,
+                     .Height = std::max<size_t>(shape.Height, 1),
+                     .Depth = std::max<size_t>(shape.Depth, 1)};
+  const Mapping zeros = Mapping::anonymous(copy.WidthInBytes * copy.Height * copy.Depth);
+  copy.srcHost = zeros.bytes().data();
+  copy.srcPitch = copy.WidthInBytes;
+  copy.srcHeight = copy.Height;
+  return in_own_stream(driver, [&](CUstream stream) { return driver.cuMemcpy3DAsync(&copy, stream); });
+}
+
+CUresult scrub_physical(const Driver& driver, CUmemGenericAllocationHandle handle, size_t size, CUdevice device) {
+  const RelaxedCapture relaxed(driver);
+  CUdeviceptr address = 0;
+  FARGPU_TRY(driver.cuMemAddressReserve(&address, size, 0, 0, 0));
+  CUresult status = driver.cuMemMap(address, size, 0, handle, 0);
+  if (status == CUDA_SUCCESS) {
+    status = scrub_mapped(driver, address, size, device);
+    driver.cuMemUnmap(address, size);
+  }
+  driver.cuMemAddressFree(address, size);
+  return status;
+}
+
+}  // namespace fargpu::worker::quota
