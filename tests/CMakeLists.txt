@@ -22,3 +22,4 @@ add_subdirectory(libraries)
 add_subdirectory(libraries/witness)
 
 add_test(NAME Layers COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/test_layers.py)
+add_subdirectory(packaging)

@@ -107,6 +107,14 @@ class Packages(unittest.TestCase):
     def test_the_example_settings_are_valid(self):
         run(self.tree / "bin/fargpud", "--config", self.tree / "share/fargpu/fargpud.toml", "--check")
 
+    @unittest.skipUnless(shutil.which("systemd-analyze"), "systemd is not installed")
+    def test_systemd_accepts_the_unit(self):
+        unit = self.top / "fargpud.service"
+        installed = (self.tree / "lib/systemd/system" / unit.name).read_text()
+        unit.write_text(installed.replace("ExecStart=fargpud", f'ExecStart="{self.tree}/bin/fargpud"'))
+        # It only warns of a line that it does not know.
+        self.assertNotIn(unit.name, run("sh", "-c", 'systemd-analyze verify --man=no "$0" 2>&1', unit))
+
     def test_each_linked_library_has_its_licence(self):
         documents = self.tree / "share/doc/fargpu"
         named = re.findall(r"`(.*)`", (documents / "NOTICE").read_text())

@@ -22,6 +22,8 @@ lint_python() {
 
 lint_shell() { each_file dev .ci/run 'tools/*/run' '*.sh' '*.bash' packaging/debian/ '*-hook' -- "$venv/bin/shellcheck" --external-sources; }
 
+lint_manifests() { "$venv/bin/kubernetes-validate" --strict --quiet packaging/kubernetes/*.yaml; }
+
 # It reads the compile commands and the generated headers in build/. A source is checked in its unity file, if it has
 # one, which parses each header once for a dozen sources.
 lint_cpp() {

@@ -1,6 +1,7 @@
 #include "tools/memtest/options.h"
 
 #include "common/bytes.h"
+#include "common/duration.h"
 
 namespace fargpu::tools::memtest {
 namespace {
@@ -9,7 +10,7 @@ struct Options {
   Option device{"--device", "N", "Which GPU, counted as a program would (default: each in turn)"};
   Option size{"--size", "SIZE", "How much of its memory (default: all that is free, or 64 KiB of an emulated GPU)"};
   Option passes{"--passes", "N", "How often to run the patterns", "1"};
-  Option fade{"--fade", "TIME", "How long the bit-fade pattern leaves memory alone", "5"};
+  Option fade{"--fade", "TIME", "How long the bit-fade pattern leaves memory alone", "5 s"};
 };
 
 }  // namespace
@@ -22,7 +23,7 @@ std::vector<Option> options() {
 Plan read_plan(const Arguments& arguments) {
   const Options own;
   Plan plan{.passes = arguments.find(own.passes)->count(1, 1'000'000),
-            .fade = std::chrono::seconds(arguments.find(own.fade)->count(0, 86400))};
+            .fade = parse_duration(*arguments.find(own.fade))};
   if (const std::optional<Input> device = arguments.find(own.device)) plan.device = device->count(0, 65'535);
   if (const std::optional<Input> size = arguments.find(own.size)) {
     plan.bytes = size->size();

@@ -14,7 +14,7 @@ struct Plan {
   std::optional<int> device;
   uint64_t bytes = 0;  // 0 for the default.
   uint64_t passes = 1;
-  std::chrono::seconds fade{};
+  std::chrono::milliseconds fade{};
 };
 
 std::vector<Option> options();

@@ -12,7 +12,7 @@ struct Round {
   const Bench& bench;
   unsigned number;
   uint32_t random;
-  std::chrono::seconds fade;
+  std::chrono::milliseconds fade;
 };
 
 struct Test {

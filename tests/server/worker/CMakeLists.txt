@@ -1,2 +1,5 @@
 fargpu_test(worker_test SOURCES worker_test.cpp USES fargpu_worker_parts fargpu_test_support)
 fargpu_test(line_rate_test SOURCES line_rate_test.cpp modelled_node.cpp USES fargpu_client fargpu_worker_parts)
+
+fargpu_test(quota_test SOURCES quota/quota_test.cpp USES cuda_headers fargpu_shim_library fargpu_test_support)
+add_dependencies(quota_test fargpu_emulator fargpu_tool fargpu_worker fargpud)
