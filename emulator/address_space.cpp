@@ -8,6 +8,7 @@
 
 #include "emulator/context.h"
 #include "emulator/device.h"
+#include "emulator/leftovers.h"
 #include "emulator/spin.h"
 
 namespace fargpu::emulator {
@@ -104,7 +105,7 @@ AllocationPtr describe_allocation(Kind kind, size_t size, const Context& context
 
 AllocationPtr allocate(Kind kind, size_t size, const Context& context, unsigned host_flags) {
   auto allocation = describe_allocation(kind, size, context);
-  if (kind == Kind::kPlain || kind == Kind::kGraph) allocation->charge = std::make_shared<Charge>(context.device, size);
+  if (kind == Kind::kPlain || kind == Kind::kGraph || kind == Kind::kVariable) allocation->charge = std::make_shared<Charge>(context.device, size);
   allocation->pages = std::make_shared<Pages>(size);
   allocation->start = allocation->pages->start();
   allocation->host_flags = host_flags;
@@ -113,6 +114,7 @@ AllocationPtr allocate(Kind kind, size_t size, const Context& context, unsigned 
 }
 
 void add_allocation(const AllocationPtr& allocation) {
+  if (allocation->kind == Kind::kPlain || allocation->kind == Kind::kPool) leave_leftovers(allocation->reachable());
   allocation->id = ++last_allocation_id;
   const std::lock_guard lock(map_mutex);
   allocations()[allocation->start] = allocation;

@@ -11,6 +11,7 @@
 
 #include "common/log.h"
 #include "emulator/call.h"
+#include "emulator/leftovers.h"
 #include "emulator/stuck_bit.h"
 
 namespace fargpu::emulator {
@@ -59,7 +60,9 @@ CUresult initialize() {
   const auto idling = number_from_environment("FARGPU_EMULATOR_IDLE", 0, 1);
   const auto stuck = number_from_environment("FARGPU_EMULATOR_STUCK_BIT", -1, INT_MAX);
   const auto stuck_at = number_from_environment("FARGPU_EMULATOR_STUCK_AT", 1, 1);
-  if (!count || !idling || !stuck || !stuck_at) return CUDA_ERROR_INVALID_VALUE;
+  const auto leftover = number_from_environment("FARGPU_EMULATOR_LEFTOVERS", 0, UINT8_MAX);
+  if (!count || !idling || !stuck || !stuck_at || !leftover) return CUDA_ERROR_INVALID_VALUE;
+  if (*leftover != 0) leftover_byte = static_cast<std::byte>(*leftover);
   if (*stuck >= 0) stick_bit(*stuck, *stuck_at != 0);
   devices = apply_visible_devices(*count);
   if (devices == 0) return CUDA_ERROR_NO_DEVICE;
