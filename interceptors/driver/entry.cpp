@@ -8,9 +8,9 @@
 #include <set>
 #include <string_view>
 
+#include "common/library_names.h"
 #include "common/log.h"
 #include "driver_calls.h"
-#include "interceptors/loader/library_names.h"
 
 namespace fargpu::client {
 namespace {

@@ -11,8 +11,8 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
+#include "common/library_names.h"
 #include "interceptors/loader/exports.h"
-#include "interceptors/loader/library_names.h"
 
 namespace fargpu::loader {
 namespace {

@@ -10,9 +10,9 @@
 
 #include "common/error.h"
 #include "common/log.h"
+#include "common/runtime_releases.h"
 #include "interceptors/loader/exports.h"
 #include "interceptors/loader/file_view.h"
-#include "interceptors/loader/releases.h"
 #include "interceptors/loader/static_runtime.h"
 
 namespace fargpu::loader {

@@ -2,7 +2,7 @@
 #include <cuda_runtime_api.h>
 
 #include "common/log.h"
-#include "interceptors/loader/releases.h"
+#include "common/runtime_releases.h"
 #include "interceptors/runtime/context.h"
 
 namespace fargpu::runtime {

@@ -42,7 +42,8 @@ void keep_own_log() {
 
   // Never destroyed: other threads use them until the process ends.
   transport::Link& link = *accept_link(assignment).release();
-  auto& worker = *new Worker(link, quota::guard_memory(driver), problem, ImageCache(assignment.cache_dir, assignment.cache_bytes));
+  auto& worker =
+      *new Worker(link, quota::guard_memory(driver), problem, ImageCache(assignment.cache_dir, assignment.cache_bytes));
   quota::start_audits([&worker](CUdevice device) {
     worker.fail_device(device, CUDA_ERROR_OUT_OF_MEMORY, "library call, which went past the memory quota,");
   });

@@ -45,7 +45,8 @@ const Nvml& nvml_of(const Driver& driver) {
 }
 
 // NVML sees every GPU of the node. A client may ask only about those that the daemon gives it.
-nvmlReturn_t find_device(const Driver& driver, const Nvml& nvml, const CUuuid& wanted, nvmlDevice_t& device, int& ordinal) {
+nvmlReturn_t find_device(const Driver& driver, const Nvml& nvml, const CUuuid& wanted, nvmlDevice_t& device,
+                         int& ordinal) {
   int count = 0;
   driver.cuDeviceGetCount(&count);
   for (ordinal = 0; ordinal < count; ++ordinal) {

@@ -4,7 +4,7 @@
 #include <fstream>
 
 #include "common/error.h"
-#include "interceptors/loader/library_names.h"
+#include "common/library_names.h"
 #include "tools/check/object.h"
 #include "tools/check/places.h"
 

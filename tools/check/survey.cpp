@@ -5,9 +5,9 @@
 #include <climits>
 #include <cstdlib>
 
+#include "common/library_names.h"
 #include "common/spawn.h"
 #include "common/text.h"
-#include "interceptors/loader/library_names.h"
 #include "tools/check/places.h"
 
 namespace fargpu::tools {

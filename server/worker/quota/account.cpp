@@ -153,7 +153,8 @@ std::vector<CUdevice> Account::audit() {
     const uint64_t limit = limit_of(place);
     if (std::exchange(holding.limit_then, limit) != limit || fits(place, 0)) {
       holding.unseen_allowed = holding.unseen;
-    } else if (tenants_bytes(place) > limit + kLibrarySlack && holding.unseen > holding.unseen_allowed + kLibrarySlack) {
+    } else if (tenants_bytes(place) > limit + kLibrarySlack &&
+               holding.unseen > holding.unseen_allowed + kLibrarySlack) {
       overdrawn.push_back(place);
     }
   }

@@ -132,7 +132,8 @@ void add_ranges(CUgraph graph, GraphRanges& ranges) {
     CUDA_MEM_ALLOC_NODE_PARAMS block{};
     if (type == CU_GRAPH_NODE_TYPE_GRAPH && real().cuGraphChildGraphNodeGetGraph(node, &child) == CUDA_SUCCESS) {
       add_ranges(child, ranges);
-    } else if (type == CU_GRAPH_NODE_TYPE_MEM_ALLOC && real().cuGraphMemAllocNodeGetParams(node, &block) == CUDA_SUCCESS) {
+    } else if (type == CU_GRAPH_NODE_TYPE_MEM_ALLOC &&
+               real().cuGraphMemAllocNodeGetParams(node, &block) == CUDA_SUCCESS) {
       uint64_t& end = ranges[place_of(block.poolProps.location)][block.dptr];
       end = std::max<uint64_t>(end, block.dptr + block.bytesize);
     }

@@ -5,8 +5,8 @@
 #include <cstring>
 #include <random>
 
+#include "common/library_names.h"
 #include "interceptors/loader/elf_file.h"
-#include "interceptors/loader/library_names.h"
 #include "interceptors/loader/static_runtime.h"
 
 namespace fargpu::loader {

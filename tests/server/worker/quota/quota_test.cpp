@@ -141,7 +141,8 @@ constexpr std::array<Way, 9> kWays{{
      }},
     {"managed",
      [](size_t size, Block& b) { return freed_plainly(cuMemAllocManaged(&b.address, size, CU_MEM_ATTACH_GLOBAL), b); }},
-    {"default pool", [](size_t size, Block& b) { return freed_in_stream(cuMemAllocAsync(&b.address, size, nullptr), b); }},
+    {"default pool",
+     [](size_t size, Block& b) { return freed_in_stream(cuMemAllocAsync(&b.address, size, nullptr), b); }},
     {"own pool", from_own_pool},
     {"array", as_array},
     {"mipmap", as_mipmap},
@@ -193,7 +194,8 @@ TEST(Quota, APoolReusesItsMemoryAndGivesItUpForOthers) {
 TEST(Quota, IsSharedByATenantsProcessesAndReturnsWhenOneIsKilled) {
   const TestDaemon daemon({"--emulate", "--memory-limit", "64 MiB"});
   std::optional<Client> holder(std::in_place, daemon, [] { hold(kMost); }, true);
-  EXPECT_THAT(run({built("bin/fargpu"), "smi", "--servers", to_string(daemon.address())}).out, HasSubstr("48MiB / 64MiB"));
+  EXPECT_THAT(run({built("bin/fargpu"), "smi", "--servers", to_string(daemon.address())}).out,
+              HasSubstr("48MiB / 64MiB"));
   const Client other(daemon, [] {
     size_t total = 0;
     CUdeviceptr address = 0;
@@ -292,7 +294,8 @@ std::vector<uint8_t> fresh_bytes(const Way& way) {
 
 TEST(Scrubbing, HidesWhatAnEarlierUserLeft) {
   for (const bool scrubs : {false, true}) {
-    const TestDaemon daemon({"--emulate", scrubs ? "--scrub=yes" : "--scrub=no"}, {{"FARGPU_EMULATOR_LEFTOVERS", "165"}});
+    const TestDaemon daemon({"--emulate", scrubs ? "--scrub=yes" : "--scrub=no"},
+                            {{"FARGPU_EMULATOR_LEFTOVERS", "165"}});
     const Client client(daemon, [scrubs] {
       for (const Way& way : kWays) {
         if (way.allocate == in_graph || std::string_view(way.name) == "managed") continue;

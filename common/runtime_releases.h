@@ -5,7 +5,7 @@
 
 #include <atomic>
 
-#include "interceptors/loader/library_names.h"
+#include "common/library_names.h"
 
 namespace fargpu::loader {
 
