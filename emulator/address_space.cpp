@@ -105,7 +105,7 @@ AllocationPtr describe_allocation(Kind kind, size_t size, const Context& context
 
 AllocationPtr allocate(Kind kind, size_t size, const Context& context, unsigned host_flags) {
   auto allocation = describe_allocation(kind, size, context);
-  if (kind == Kind::kPlain || kind == Kind::kGraph || kind == Kind::kVariable)
+  if (kind == Kind::kPlain || kind == Kind::kVariable)
     allocation->charge = std::make_shared<Charge>(context.device, size);
   allocation->pages = std::make_shared<Pages>(size);
   allocation->start = allocation->pages->start();

@@ -11,7 +11,7 @@ namespace {
 
 // An allocation counts as used and as reserved from its graph's launch until it is freed and then trimmed.
 struct GraphMemory {
-  std::map<std::weak_ptr<Claim>, size_t, std::owner_less<>> backed;
+  std::map<std::weak_ptr<Claim>, std::pair<size_t, std::shared_ptr<Charge>>, std::owner_less<>> backed;
   Pool::Gauge bytes;
 };
 
@@ -43,7 +43,10 @@ void back_memory_nodes(std::span<const OperationPtr> order, bool frees_on_launch
   }
   for (const Allocation* allocation : own) {
     GraphMemory& memory = graph_memory_of(allocation->device);
-    if (memory.backed.emplace(allocation->graph_claim, allocation->size).second) memory.bytes.add(allocation->size);
+    if (memory.backed.contains(allocation->graph_claim)) continue;
+    const auto charge = std::make_shared<Charge>(allocation->device, allocation->size);
+    memory.backed[allocation->graph_claim] = {allocation->size, charge};
+    memory.bytes.add(allocation->size);
   }
 }
 
@@ -55,7 +58,7 @@ CUresult cuDeviceGraphMemTrim(CUdevice device) {
     std::erase_if(memory.backed, [&](const auto& entry) {
       const auto claim = entry.first.lock();
       if (claim && claim->allocation().outstanding) return false;
-      memory.bytes.current -= entry.second;
+      memory.bytes.current -= entry.second.first;
       return true;
     });
   });

@@ -7,8 +7,10 @@
 #include <span>
 
 #include "common/fd.h"
+#include "common/mapping.h"
 #include "emulator/address_space.h"
 #include "emulator/device.h"
+#include "emulator/leftovers.h"
 #include "emulator/low_addresses.h"
 #include "emulator/pool.h"
 
@@ -124,6 +126,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size, const CU
     memory->file = Fd(::memfd_create("emulated-gpu", MFD_CLOEXEC));
     require(::pwrite(memory->file.get(), properties, sizeof *properties, static_cast<off_t>(size)) > 0,
             CUDA_ERROR_OUT_OF_MEMORY);
+    if (leftover_byte) leave_leftovers(Mapping::shared(memory->file.get(), size).bytes());
     publish(memory);
     *handle = memory->id;
   });

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "server/worker/pump_pace.h"
+#include "server/worker/quota/quota.h"
 
 namespace fargpu::worker {
 namespace {
@@ -27,7 +28,7 @@ Counters::Counters(Worker& worker)
 
 CUresult Counters::enter(const Context& context) {
   if (find(context.id)) return CUDA_SUCCESS;
-  const Driver& driver = worker_.driver;
+  const Driver& driver = quota::without_guards(worker_.driver);
   const RelaxedCapture relaxed(driver);
   auto board = std::make_shared<Board>();
   FARGPU_TRY(driver.cuMemHostRegister(&board->words(), sizeof(Words), CU_MEMHOSTREGISTER_DEVICEMAP));

@@ -45,7 +45,8 @@ void keep_own_log() {
   auto& worker =
       *new Worker(link, quota::guard_memory(driver), problem, ImageCache(assignment.cache_dir, assignment.cache_bytes));
   quota::start_audits([&worker](CUdevice device) {
-    worker.fail_device(device, CUDA_ERROR_OUT_OF_MEMORY, "library call, which went past the memory quota,");
+    worker.fail_device(device, CUDA_ERROR_OUT_OF_MEMORY,
+                       "library call or load of code, which went past the memory quota,");
   });
   auto& dispatcher = *new Dispatcher(worker);
   start_thread("fargpu-control", [&dispatcher] { guarded([&] { dispatcher.serve_control(); }); }).detach();

@@ -114,6 +114,8 @@ void Account::measure(int place) {
     holding.unseen = limit_of(place) == 0 ? 0 : less_or_zero(memory_by_nvml(driver_, place), known);
   }
   publish(place);
+  const uint64_t limit = limit_of(place);
+  if (std::exchange(holding.limit_then, limit) != limit || fits(place, 0)) holding.unseen_allowed = holding.unseen;
 }
 
 // As the driver does when a GPU is full.
@@ -147,14 +149,11 @@ std::vector<CUdevice> Account::audit() {
   const std::lock_guard lock(mutex_);
   std::vector<CUdevice> overdrawn;
   for (int place = 0; place <= kHost; ++place) {
-    Holding& holding = holdings_[place];
+    const Holding& holding = holdings_[place];
     if (!holding.used) continue;
     measure(place);
-    const uint64_t limit = limit_of(place);
-    if (std::exchange(holding.limit_then, limit) != limit || fits(place, 0)) {
-      holding.unseen_allowed = holding.unseen;
-    } else if (tenants_bytes(place) > limit + kLibrarySlack &&
-               holding.unseen > holding.unseen_allowed + kLibrarySlack) {
+    if (holding.unseen > holding.unseen_allowed + kLibrarySlack &&
+        tenants_bytes(place) > limit_of(place) + kLibrarySlack) {
       overdrawn.push_back(place);
     }
   }
