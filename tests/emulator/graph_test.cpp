@@ -148,7 +148,7 @@ TEST_F(Graph, ExternalEventsActAtEachLaunch) {
   ok(cuEventSynchronize(recorded));
 }
 
-TEST_F(Graph, MemoryLivesFromALaunchToItsFree) {
+TEST_F(Graph, MemoryLivesFromALaunchToItsFreeAndIsKeptUntilATrim) {
   const size_t before = free_memory();
   CUdeviceptr scratch = 0;
   CUdeviceptr kept = 0;
@@ -170,6 +170,8 @@ TEST_F(Graph, MemoryLivesFromALaunchToItsFree) {
   ok(cuGraphDestroy(graph_));
   EXPECT_EQ(read(kept), 6);
   ok(cuMemFree(kept));
+  EXPECT_LT(free_memory(), before);
+  ok(cuDeviceGraphMemTrim(0));
   EXPECT_EQ(free_memory(), before);
 }
 

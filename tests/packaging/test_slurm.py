@@ -1,4 +1,4 @@
-"""Runs jobs under a real Slurm, in network and host-name namespaces of its own. Arguments: the build folder."""
+"""Runs jobs under a real Slurm, in mount, network and host-name namespaces of its own. Arguments: the build folder."""
 
 import json
 import os
@@ -86,7 +86,8 @@ class Slurm(unittest.TestCase):
         (top / "fargpu.conf").write_text(
             f"servers={SERVER}\r\noperator_key={top}/slurm.key\njob_key={top}/jobs.key\nstate={top}/variables\n"
         )
-        os.environ["SLURM_CONF"] = str(top / "slurm.conf")
+        run("mount", "--bind", top, "/etc/slurm")
+        self.addCleanup(run, "umount", "/etc/slurm")
 
         self.start(top / "usr/bin/fargpud", "--config", top / "fargpud.toml")
         files = [
@@ -128,7 +129,7 @@ class Slurm(unittest.TestCase):
 
     def leases(self):
         status = run(self.fargpu, "status", "--json", "--servers", SERVER, "--key-file", self.top / "slurm.key")
-        return json.loads(status.stdout)["leases"]
+        return json.loads(status.stdout)["servers"][0]["leases"]
 
     def test_jobs_take_turns_on_one_gpu(self):
         first = self.submit("--licenses=rgpu:1")
@@ -154,6 +155,20 @@ class Slurm(unittest.TestCase):
         run("scancel", second)
         self.until(lambda: not self.leases() and not list((self.top / "variables").iterdir()))
 
+        step = run(
+            "srun",
+            "--licenses=rgpu",
+            self.fargpu,
+            "run",
+            "--",
+            self.top / "vector_add",
+            user=65534,
+            group=65534,
+            cwd="/",
+        )
+        self.assertNotIn("fargpu:", step.stdout + step.stderr)
+        self.until(lambda: not self.leases())
+
 
 if __name__ == "__main__":
     os.environ["PATH"] += ":/usr/sbin"
@@ -161,7 +176,7 @@ if __name__ == "__main__":
         print("This test needs root, and Debian's slurmctld, slurmd, slurm-client and munge.")
         sys.exit(SKIPPED)
     if sys.argv[2:] != ["inside"]:
-        os.execvp("unshare", ["unshare", "--net", "--uts", sys.executable, *sys.argv, "inside"])
+        os.execvp("unshare", ["unshare", "--mount", "--net", "--uts", sys.executable, *sys.argv, "inside"])
     run("hostname", "localhost")
     run("ip", "link", "set", "lo", "up")
     # Slurm resolves no name on a host whose only address is 127.0.0.1.
