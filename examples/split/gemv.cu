@@ -37,7 +37,7 @@ void on_cpu(Rows rows, size_t columns, const double* x, double* y) {
 Study make_study(const Options& options) {
   const size_t rows = options.count("--rows", 1, 1 << 28);
   const size_t columns = options.count("--columns", 1, 1 << 24);
-  Study study{{rows, columns, columns, rows, 1, on_cpu, on_gpu}, 2.0 * columns};
+  Study study{{rows, columns, columns, kSumForEachRow, 1, on_cpu, on_gpu}, 2.0 * columns};
   study.fill = [=](double* a) {
     for (size_t cell = 0; cell < rows * columns; ++cell) a[cell] = noise(cell);
   };

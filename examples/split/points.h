@@ -31,8 +31,9 @@ __global__ void add_points(Rows rows, const double* __restrict__ parameters, dou
 template <class Model>
 Job point_job(const Options& options) {
   constexpr size_t kBlock = 64;
-  constexpr size_t kPointsInThread = 64;  // Pays for the thread's part in the final sums.
-  constexpr size_t kMostBlocks = 2048;
+  // The grid fills a large GPU before its threads get more points, or few rows would take as long as many.
+  constexpr size_t kPointsInThread = 8;
+  constexpr size_t kMostBlocks = 1024;
   const auto on_cpu = [](Rows rows, size_t, const double* parameters, double* sums) {
     double own[Model::kSums] = {};
     for (size_t row = 0; row < rows.end - rows.first; ++row) Model::add(rows.data + row * kDimensions, parameters, own);

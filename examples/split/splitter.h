@@ -2,12 +2,12 @@
 #pragma once
 
 #include <algorithm>
-#include <future>
 #include <mutex>
 #include <thread>
 #include <vector>
 
 #include "examples/check.h"
+#include "examples/split/crew.h"
 
 using Numbers = std::vector<double>;
 
@@ -16,6 +16,9 @@ struct Rows {
   const double* data;
   size_t first, end;
 };
+
+// As a job's number of sums: row i adds only to sum i, so each side has its own part of them.
+constexpr size_t kSumForEachRow = 0;
 
 // A pass adds to a vector of sums. Both functions do the same, each in its own memory.
 struct Job {
@@ -35,10 +38,13 @@ class Splitter {
   Splitter(const Job& job, const double* table, double cpu_share, int threads)
       : job_(job),
         table_(table),
-        threads_(threads),
+        by_row_(job.sums == kSumForEachRow),
+        sums_(by_row_ ? job.rows : job.sums),
         dynamic_(cpu_share == kDynamic),
         block_rows_(std::max({job.rows / kMostBlocks, kLeastBlockBytes / row_bytes(), size_t{1}})),
-        cpu_end_(dynamic_ ? job.rows : static_cast<size_t>(cpu_share * job.rows + 0.5)) {
+        cpu_end_(dynamic_ ? job.rows : static_cast<size_t>(cpu_share * job.rows + 0.5)),
+        thread_sums_(std::min<size_t>(threads, blocks_in(cpu_end_))),
+        crew_(thread_sums_.size(), [this](size_t thread) { work_on_cpu(thread); }) {
     int count = 0;
     const size_t start = dynamic_ ? 0 : cpu_end_;
     if (start < job.rows) CHECK(cudaGetDeviceCount(&count));
@@ -63,39 +69,35 @@ class Splitter {
   Numbers pass(const Numbers& parameters) {
     front_ = 0;
     back_ = cpu_end_;
-    std::vector<std::future<Numbers>> workers;
-    for (int i = 0; i < threads_ && cpu_end_ != 0; ++i) {
-      workers.push_back(std::async(std::launch::async, [&] {
-        Numbers sums(job_.sums);
-        for (Rows rows; (rows = take_front()).data != nullptr;)
-          job_.on_cpu(rows, job_.columns, parameters.data(), sums.data());
-        return sums;
-      }));
-    }
+    parameters_ = parameters.data();
+    total_.assign(sums_, 0);
+    crew_.start_round();
     for (Gpu& gpu : gpus_) {
       CHECK(cudaSetDevice(gpu.device));
-      CHECK(cudaMemcpyAsync(gpu.parameters, parameters.data(), job_.parameters * sizeof(double), cudaMemcpyHostToDevice,
+      CHECK(cudaMemcpyAsync(gpu.parameters, parameters_, job_.parameters * sizeof(double), cudaMemcpyHostToDevice,
                             gpu.stream));
-      CHECK(cudaMemsetAsync(gpu.sums, 0, job_.sums * sizeof(double), gpu.stream));
+      CHECK(cudaMemsetAsync(gpu.sums, 0, sums_ * sizeof(double), gpu.stream));
       if (!dynamic_) feed(gpu, gpu.first, gpu.end);
     }
     if (dynamic_) feed_from_queue();
     for (const Gpu& gpu : gpus_) {
+      const auto [first, end] = sums_of(gpu);
       CHECK(cudaSetDevice(gpu.device));
-      CHECK(cudaMemcpyAsync(gpu.host_sums, gpu.sums, job_.sums * sizeof(double), cudaMemcpyDeviceToHost, gpu.stream));
+      CHECK(cudaMemcpyAsync(gpu.host_sums + first, gpu.sums + first, (end - first) * sizeof(double),
+                            cudaMemcpyDeviceToHost, gpu.stream));
     }
-    Numbers total(job_.sums);
-    const auto add = [&](const double* sums) {
-      std::transform(total.begin(), total.end(), sums, total.begin(), std::plus());
-    };
+    for (const Gpu& gpu : gpus_) CHECK(cudaStreamSynchronize(gpu.stream));
+    crew_.finish_round();
     for (const Gpu& gpu : gpus_) {
-      CHECK(cudaStreamSynchronize(gpu.stream));
-      add(gpu.host_sums);
+      const auto [first, end] = sums_of(gpu);
+      for (size_t i = first; i < end; ++i) total_[i] += gpu.host_sums[i];
     }
-    for (auto& worker : workers) add(worker.get().data());
+    for (const Numbers& sums : thread_sums_) {
+      for (size_t i = 0; i < sums.size(); ++i) total_[i] += sums[i];
+    }
     cpu_rows_ += front_;
     all_rows_ += job_.rows;
-    return total;
+    return std::move(total_);
   }
 
   // Of the passes so far.
@@ -126,13 +128,27 @@ class Splitter {
     Gpu gpu{device, first, end, std::vector<bool>(blocks_in(end - first))};
     CHECK(cudaSetDevice(device));
     const size_t cells = (end - first) * job_.columns;
-    gpu.memory = device_array<double>(cells + job_.parameters + job_.sums, "use fewer --rows, or a larger --share");
+    gpu.memory = device_array<double>(cells + job_.parameters + sums_, "use fewer --rows, or a larger --share");
     gpu.parameters = gpu.memory + cells;
     gpu.sums = gpu.parameters + job_.parameters;
-    CHECK(cudaMallocHost(&gpu.host_sums, job_.sums * sizeof(double)));
+    CHECK(cudaMallocHost(&gpu.host_sums, sums_ * sizeof(double)));
     CHECK(cudaStreamCreateWithFlags(&gpu.stream, cudaStreamNonBlocking));
     for (cudaEvent_t& event : gpu.done) CHECK(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
     return gpu;
+  }
+
+  // The sums that a GPU may have added to, once it has been given its rows.
+  std::pair<size_t, size_t> sums_of(const Gpu& gpu) const {
+    if (!by_row_) return {0, sums_};
+    return {dynamic_ ? back_ : gpu.first, gpu.end};
+  }
+
+  void work_on_cpu(size_t thread) {
+    Numbers own(by_row_ ? 0 : sums_);
+    for (Rows rows; (rows = take_front()).data != nullptr;) {
+      job_.on_cpu(rows, job_.columns, parameters_, by_row_ ? total_.data() : own.data());
+    }
+    thread_sums_[thread] = std::move(own);
   }
 
   // The CPU takes from the front and the GPUs from the back, so that the GPUs meet mostly rows that they have.
@@ -191,7 +207,8 @@ class Splitter {
 
   const Job job_;
   const double* table_;
-  const int threads_;
+  const bool by_row_;
+  const size_t sums_;
   const bool dynamic_;
   const size_t block_rows_;
   const size_t cpu_end_;
@@ -202,4 +219,8 @@ class Splitter {
   size_t cpu_rows_ = 0;
   size_t all_rows_ = 0;
   size_t uploaded_rows_ = 0;
+  const double* parameters_ = nullptr;  // Of this pass.
+  Numbers total_;
+  std::vector<Numbers> thread_sums_;
+  Crew crew_;  // Last, since its threads use the rest.
 };

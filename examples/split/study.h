@@ -1,6 +1,8 @@
 // What the split examples share around the Splitter: options, the model's share, timing and the check.
 #pragma once
 
+#include <sched.h>
+
 #include <cmath>
 #include <functional>
 #include <sstream>
@@ -97,13 +99,19 @@ inline double largest_error(const Numbers& got, const Numbers& expected) {
   return error / scale;
 }
 
+// A batch system or mpirun often allows fewer than the node has.
+inline int allowed_cores() {
+  cpu_set_t allowed;
+  return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : CPU_SETSIZE;
+}
+
 // An example's main(). It runs the study once for each share, and prints a line for each.
 inline int run_study(const char* program, int argc, char** argv, std::vector<Options::Known> known,
                      const std::function<Study(const Options&)>& make) {
   // Sums differ only in their order.
   constexpr double kTolerance = 1e-9;
   // One core drives the GPUs.
-  const unsigned cores = std::max(std::thread::hardware_concurrency(), 2u) - 1;
+  const int cores = std::max(allowed_cores() - 1, 1);
   known.insert(known.end(), {{"--share", "model", "The CPU's: model, dynamic, 0.25 or 25%; or several, with commas"},
                              {"--threads", std::to_string(cores), "CPU threads"},
                              {"--check", "yes", "Compare with a plain computation by one thread"}});
@@ -128,8 +136,11 @@ inline int run_study(const char* program, int argc, char** argv, std::vector<Opt
     const Numbers expected = checks ? study.plain(table, start) : Numbers();
     std::printf("%s on %s, CPU threads: %d\nJob: intensity %g, size %zu, passes %d\n", program, gpu.c_str(), threads,
                 study.flops_for_row * job.rows / bytes, bytes, job.passes);
+    // A row for each GPU, since each loads the kernel at its first launch.
+    int devices = 0;
+    CHECK(cudaGetDeviceCount(&devices));
     Job first_use = job;
-    first_use.rows = 1;
+    first_use.rows = std::min<size_t>(devices, job.rows);
     Splitter(first_use, table, 0, threads).pass(start);
 
     bool all_right = true;

@@ -53,6 +53,14 @@ TEST_P(Split, NamesABadShare) {
   }
 }
 
+// A whole y for each thread would take 2 GB.
+TEST(Gemv, ATallMatrixNeedsOneResultForAllThreads) {
+  const Outcome outcome = run({"prlimit", "--data=1500000000", built("bin/fargpu"), "run", "--emulate", "--",
+                               built("bin/gemv"), "--rows=4000000", "--columns=1", "--threads=64", "--share=1"});
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_THAT(outcome.out, EndsWith("verified\n"));
+}
+
 INSTANTIATE_TEST_SUITE_P(Example, Split, testing::Values("gemv", "cmeans", "gaussian_mixture"),
                          [](const auto& one) { return one.param; });
 
