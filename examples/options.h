@@ -15,12 +15,19 @@ struct UsageError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Without surrounding white space, and in lower case.
-inline std::string tidy(const std::string& typed) {
+// Without surrounding white space, and fit for one line of a message.
+inline std::string trim(const std::string& typed) {
   const size_t first = typed.find_first_not_of(" \t\r\n");
   if (first == std::string::npos) return {};
   std::string word = typed.substr(first, typed.find_last_not_of(" \t\r\n") - first + 1);
-  for (char& letter : word) letter = std::iscntrl(letter & 0xff) ? '?' : static_cast<char>(std::tolower(letter & 0xff));
+  for (char& letter : word) letter = std::iscntrl(letter & 0xff) ? '?' : letter;
+  return word;
+}
+
+// And in lower case.
+inline std::string tidy(const std::string& typed) {
+  std::string word = trim(typed);
+  for (char& letter : word) letter = static_cast<char>(std::tolower(letter & 0xff));
   return word;
 }
 
@@ -36,8 +43,8 @@ class Options {
   Options(int argc, char** argv, const std::vector<Known>& known) {
     for (const Known& option : known) values_[option.name] = option.fallback;
     for (int i = 1; i < argc; ++i) {
-      const std::string word = tidy(argv[i]);
-      if (word == "--help" || word == "-h") {
+      const std::string word = trim(argv[i]);
+      if (tidy(word) == "--help" || word == "-h") {
         std::printf("Usage: %s [--OPTION VALUE]...\n", argv[0]);
         for (const Known& one : known) {
           std::printf("  %-13s%s (default: %s)\n", one.name.c_str(), one.help.c_str(), one.fallback.c_str());
@@ -45,14 +52,14 @@ class Options {
         std::exit(EXIT_SUCCESS);
       }
       const size_t equals = word.find('=');
-      const auto found = values_.find(word.substr(0, equals));
+      const auto found = values_.find(tidy(word.substr(0, equals)));
       if (found == values_.end()) throw UsageError("there is no option \"" + word + "\"; see --help");
       if (equals == std::string::npos && ++i == argc) throw UsageError(word + " needs a value; see --help");
-      found->second = tidy(equals == std::string::npos ? argv[i] : word.substr(equals + 1));
+      found->second = trim(equals == std::string::npos ? argv[i] : word.substr(equals + 1));
     }
   }
 
-  const std::string& word(const std::string& name) const { return values_.at(name); }
+  std::string word(const std::string& name) const { return tidy(values_.at(name)); }
 
   size_t choice(const std::string& name, const std::vector<std::string>& choices) const {
     std::string all;
@@ -73,16 +80,17 @@ class Options {
   }
 
   long count(const std::string& name, long least, long most) const {
+    const std::string& digits = values_.at(name);
     char* end = nullptr;
-    const long number = std::strtol(word(name).c_str(), &end, 10);
-    if (word(name).empty() || *end != '\0' || number < least || number > most) {
+    const long number = std::strtol(digits.c_str(), &end, 10);
+    if (digits.empty() || *end != '\0' || number < least || number > most) {
       reject(name, "use a whole number from " + std::to_string(least) + " to " + std::to_string(most));
     }
     return number;
   }
 
   [[noreturn]] void reject(const std::string& name, const std::string& remedy) const {
-    throw UsageError(name + " is \"" + word(name) + "\": " + remedy);
+    throw UsageError(name + " is \"" + values_.at(name) + "\": " + remedy);
   }
 
  private:

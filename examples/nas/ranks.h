@@ -2,6 +2,7 @@
 // that has no MPI.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <vector>
 
@@ -29,6 +30,12 @@ class Ranks {
   int rank = 0;
   std::vector<int> leaders{0};  // For each rank, the first rank of its node.
 };
+
+// Slabs whose ranks see the same GPUs take them in turn, whichever nodes those ranks are on. `views` has, for each
+// slab, a number that stands for what its rank sees.
+inline int device_in_turn(const std::vector<double>& views, int slab, int devices) {
+  return static_cast<int>(std::count(views.begin(), views.begin() + slab, views[slab])) % devices;
+}
 
 // The module's entry.
 extern "C" __attribute__((visibility("default"))) Ranks* join_mpi_ranks();

@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <memory>
+#include <string_view>
 #include <vector>
 
 #include "examples/check.h"
@@ -50,15 +51,11 @@ class Team {
       while (!counted && 2 * count <= std::min(devices, most)) count *= 2;
     }
     for (int number = 0; number < count; ++number) {
-      // A node's ranks take GPUs in turn. Nodes start at different ones, in case they see the same GPUs.
-      int turn = number;
-      int rank = 0;
-      if (processes > 1) {
-        const int leader = ranks.leaders[number];
-        turn = leader + std::count(ranks.leaders.begin(), ranks.leaders.begin() + number, leader);
-        rank = funnel_ ? leader : number;
-      }
-      Slab& slab = slabs.emplace_back(Slab{number, rank, fixed ? chosen : turn % devices});
+      slabs.push_back({number, processes == 1 ? 0 : funnel_ ? ranks.leaders[number] : number});
+    }
+    const std::vector<double> views = gather_views();
+    for (Slab& slab : slabs) {
+      slab.device = fixed ? chosen : device_in_turn(views, slab.number, devices);
       if (!is_mine(slab)) continue;
       CHECK(cudaSetDevice(slab.device));
       CHECK(cudaStreamCreateWithFlags(&slab.stream, cudaStreamNonBlocking));
@@ -108,6 +105,17 @@ class Team {
   std::vector<Slab> slabs;  // Empty in a rank whose leader works for it.
 
  private:
+  // Ranks with the same first GPU are taken to see the same ones: a node's own, or a list of remote ones.
+  std::vector<double> gather_views() const {
+    cudaDeviceProp first{};
+    CHECK(cudaGetDeviceProperties(&first, 0));
+    const auto view = static_cast<double>(std::hash<std::string_view>()({first.uuid.bytes, sizeof first.uuid.bytes}));
+    std::vector<double> views;
+    for (const Slab& slab : slabs) views.push_back(is_mine(slab) ? view : 0);
+    ranks.sum(views.data(), size());
+    return views;
+  }
+
   void open_peers() const {
     each([this](const Slab& slab) {
       for (const Slab& other : slabs) {
@@ -140,7 +148,7 @@ inline int run_benchmark(const char* program, int argc, char** argv, const std::
   return exit_status(program, [&] {
     const Options options(
         argc, argv,
-        {{"--class", "s", "S, W, A or B"},
+        {{"--class", "S", "S, W, A or B"},
          {"--gpus", "auto", "In one process, how many slabs, each on a GPU"},
          {"--device", "auto", "Put every slab on this GPU"},
          {"--sharing", "each", "each: every rank drives its slab; funnel: one rank drives its node's"},

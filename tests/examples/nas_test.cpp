@@ -4,6 +4,7 @@
 #include <sstream>
 
 #include "common/text.h"
+#include "examples/nas/ranks.h"
 #include "tests/support/test_daemon.h"
 
 namespace fargpu::test {
@@ -19,14 +20,15 @@ Words words_of(const std::string& line) {
   return words;
 }
 
-// With more than one rank, mpirun keeps to shared memory and loopback. It runs as root too, and on few cores.
+// With more than one rank, mpirun keeps to shared memory and loopback. It runs as root too, and on few cores, and
+// ends a failed job at once.
 Outcome run_nas(int ranks, const std::string& launcher, const std::string& command,
                 const Environment& environment = {}) {
   Words words = ranks == 1 ? Words()
                            : words_of(text("mpirun --allow-run-as-root --oversubscribe --bind-to none --mca plm "
                                            "isolated --mca pml ob1 --mca btl self,vader "
                                            "--mca btl_vader_single_copy_mechanism none --mca oob_tcp_if_include lo "
-                                           "--mca mpi_yield_when_idle 1 -n {}",
+                                           "--mca mpi_yield_when_idle 1 --mca odls_base_sigkill_timeout 0 -n {}",
                                            ranks));
   words.push_back(built("bin/fargpu"));
   for (const std::string& word : words_of("run " + launcher + " --")) words.push_back(word);
@@ -86,7 +88,7 @@ TEST_P(Nas, AWrongResultFails) {
 }
 
 TEST_P(Nas, NamesBadOptions) {
-  for (const auto& [options, words] : {std::pair{"--class C", "--class is \"c\": use S, W, A or B"},
+  for (const auto& [options, words] : {std::pair{"--class C", "--class is \"C\": use S, W, A or B"},
                                        {"--class", "needs a value"},
                                        {"--gpus 3", "3 GPUs do not divide the grid of class S"},
                                        {"--gpus 128", "use a power of two up to"},
@@ -100,6 +102,18 @@ TEST_P(Nas, NamesBadOptions) {
 
 INSTANTIATE_TEST_SUITE_P(Benchmark, Nas, testing::Values("nas_ft", "nas_mg"),
                          [](const auto& one) { return one.param; });
+
+TEST(NasRanks, TakeTheGpusThatTheySeeInTurn) {
+  const auto devices_for = [](const std::vector<double>& views, int devices) {
+    std::string chosen;
+    for (int slab = 0; slab < std::ssize(views); ++slab) chosen += std::to_string(device_in_turn(views, slab, devices));
+    return chosen;
+  };
+  EXPECT_EQ(devices_for({7, 7, 7, 7}, 4), "0123");  // One list of remote GPUs.
+  EXPECT_EQ(devices_for({7, 7, 7, 7}, 3), "0120");
+  EXPECT_EQ(devices_for({7, 7, 9, 9}, 2), "0101");  // Two nodes' own, with the ranks in blocks.
+  EXPECT_EQ(devices_for({7, 9, 7, 9}, 2), "0011");  // With the ranks dealt round.
+}
 
 // Then each slab has two planes, and every level but the top is whole.
 TEST(NasMg, VerifiesWithTheMostSlabs) {
