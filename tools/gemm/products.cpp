@@ -7,6 +7,7 @@
 #include <set>
 
 #include "common/error.h"
+#include "common/stopwatch.h"
 #include "tools/bandwidth/copier.h"
 
 namespace fargpu::tools::bandwidth {
@@ -19,6 +20,7 @@ constexpr uint64_t kUsualSideOnEmulator = 256;
 constexpr int kCblasColumnMajor = 102;
 constexpr int kCblasNoTranspose = 111;
 constexpr int kCublasNoTranspose = 0;
+constexpr int kCublasAllocationFailed = 3;
 template <class Real>
 using CpuGemm = void(int, int, int, int, int, int, Real, const Real*, int, const Real*, int, Real, Real*, int);
 template <class Real>
@@ -46,6 +48,7 @@ Function* cublas_function(const char* name) {
 }
 
 void check_cublas(int status) {
+  if (status == kCublasAllocationFailed) throw Error("too little GPU memory is left for cuBLAS; lower --max-size");
   if (status != 0) throw Error(text("cuBLAS failed with status {}; see fargpud's log on the server", status));
 }
 
@@ -56,7 +59,8 @@ std::vector<uint64_t> sides_between(uint64_t smallest, uint64_t largest) {
   return {sides.find(smallest), sides.upper_bound(largest)};
 }
 
-// A, B and C on the GPU; on the host, those and the CPU's C. The process ends with the sweep, and frees them.
+// A, B and C on the GPU; on the host, those and the CPU's C, and later a copy of the GPU's. The process ends with the
+// sweep, and frees them.
 struct Matrices {
   explicit Matrices(uint64_t side) {
     const uint64_t bytes = side * side * sizeof(double);
@@ -67,7 +71,7 @@ struct Matrices {
       throw Error(text("too little GPU memory: matrices of side {} need {} MiB, and {} MiB is free; lower --max-size",
                        side, round_up(3 * bytes, kMiB) / kMiB, free / kMiB));
     }
-    if (4 * bytes > static_cast<uint64_t>(::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE))) {
+    if (5 * bytes > static_cast<uint64_t>(::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE))) {
       throw std::bad_alloc();
     }
     for (CUdeviceptr& matrix : gpu) check(cuMemAlloc(&matrix, bytes), "allocate a matrix on the GPU");
@@ -119,9 +123,12 @@ class Contest {
       check(cuMemsetD8Async(matrices.gpu[2], 0xff, bytes, nullptr), "clear the product");
     };
 
-    // The first product of a size loads its kernel. The CPU comes last, since its threads go on spinning for a while.
+    // The untimed products load the kernel and wake the GPU's clocks. They also outlast the CPU's threads, which go on
+    // spinning after the last side, for about a tenth of a second.
     Product product{kIsDouble, side};
+    const Stopwatch warming;
     multiply_on_gpu(true, false);
+    while (warming.seconds() < 2 * budget_) multiply_on_gpu(false, false);
     spoil_results();
     product.gpu = time_runs(budget_, [&] { multiply_on_gpu(false, false); });
     std::vector<Real> resident(count);

@@ -1,14 +1,14 @@
 #include "tools/plan/peaks.h"
 
 #include <algorithm>
+#include <barrier>
 #include <future>
-#include <latch>
 #include <string>
-#include <thread>
 
 #include "common/stopwatch.h"
 #include "common/text.h"
 #include "tools/bandwidth/copier.h"
+#include "transport/spinner.h"
 
 namespace fargpu::tools::bandwidth {
 namespace {
@@ -66,28 +66,30 @@ double read_lines(const std::vector<uint64_t>& words) {
 }
 
 // Billions a second, with a thread on each core. Each thread makes its own part of `bytes`, so that is on its node.
+// They share one clock: threads that a CPU quota makes take turns would each report a whole core's rate.
 double on_all_cores(uint64_t bytes, double budget, double (*work)(const std::vector<uint64_t>&)) {
-  const unsigned cores = std::max(std::thread::hardware_concurrency(), 1U);
-  std::latch ready(cores);
-  const auto rate = [&] {
-    std::vector<uint64_t> words;
+  const uint32_t cores = transport::usable_cores();
+  Stopwatch watch;
+  std::barrier ready(cores, [&watch]() noexcept { watch = {}; });
+  std::vector<std::vector<uint64_t>> parts(cores);  // Freed after the clock is read.
+  const auto amount = [&](uint32_t thread) {
+    std::vector<uint64_t>& words = parts[thread];
     try {
       words.assign(bytes / cores / sizeof(uint64_t) + 1, 1);
     } catch (const std::bad_alloc&) {
-      ready.count_down();
+      ready.arrive_and_drop();
       throw;
     }
     ready.arrive_and_wait();
-    const Stopwatch watch;
     double done = work(words);
     while (watch.seconds() < budget) done += work(words);
-    return done / watch.seconds() / 1e9;
+    return done;
   };
   std::vector<std::future<double>> threads(cores);
-  for (auto& thread : threads) thread = std::async(std::launch::async, rate);
+  for (uint32_t thread = 0; thread < cores; ++thread) threads[thread] = std::async(std::launch::async, amount, thread);
   double total = 0;
   for (auto& thread : threads) total += thread.get();
-  return total;
+  return total / watch.seconds() / 1e9;
 }
 
 // The store never happens, since every chain is positive, but the compiler cannot know that.
