@@ -4,6 +4,7 @@ import json
 import re
 import tempfile
 from collections.abc import Iterator
+from ctypes.util import find_library
 from pathlib import Path
 
 import open_mpi
@@ -20,6 +21,8 @@ PROGRAMS = (*_BENCHMARKS, *_EXAMPLES)
 _MOST_OVERHEAD = 0.02
 _MOST_POINTS = 10
 _SECONDS = 60
+# Some of these times are a few milliseconds, so each is the best of several.
+_RUNS = 3
 
 
 class _RunError(RuntimeError):
@@ -46,7 +49,8 @@ def _against_local(rig: Rig, benchmark: str) -> Iterator[Row]:
     for name in "S" if rig.emulated else "AB":
         options = ("--class", name, "--gpus", "1")
         places = ["tcp"] if rig.emulated else ["local", "tcp"]
-        runs = [[_seconds(rig, rig.launcher(place), benchmark, *options) for place in places] for _ in range(2)]
+        turns = range(1 if rig.emulated else _RUNS)
+        runs = [[_seconds(rig, rig.launcher(place), benchmark, *options) for place in places] for _ in turns]
         best = [min(times) for times in zip(*runs, strict=True)]
         yield Row(f"{benchmark} {name}, result", "ok", f"verified ({', '.join(places)})")
         if not rig.emulated:
@@ -70,6 +74,11 @@ def _sharing(rig: Rig, benchmark: str) -> Iterator[Row]:
         yield Row(f"{benchmark} {name}, {sharing}, overlap {overlap}", "-", detail)
 
 
+def _planned_share(rig: Rig, profile: Path, job: list[str]) -> float:
+    plan = json.loads(_output([rig.build / "bin" / "fargpu", "plan", "--profile", profile, "--json", *job]))
+    return 100 * float(plan["predictions"][0]["cpu_share"])
+
+
 def _split(rig: Rig, example: str, profile: Path) -> Iterator[Row]:
     # The model is of one GPU.
     program: Command = ["env", "CUDA_VISIBLE_DEVICES=0", *rig.launcher("tcp"), rig.build / "bin" / example]
@@ -78,15 +87,24 @@ def _split(rig: Rig, example: str, profile: Path) -> Iterator[Row]:
 
     sweep = [f"{percent}%" for percent in range(0, 101, 25 if rig.emulated else 5)]
     size = [] if rig.emulated else _EXAMPLES[example]
-    output = _output([*program, *size, "--check", "no", "--share", ",".join([*sweep, "model", "dynamic"])])
-    lines = re.findall(r"CPU share +(\S+)% +(\S+) s", output)
-    *fixed, own, dynamic = ((float(seconds), float(share)) for share, seconds in lines)
+    shares = [*sweep, "model", "dynamic"]
+    output = _output([*program, *size, "--check", "no", "--share", ",".join(shares * (1 if rig.emulated else _RUNS))])
+    lines = [(float(seconds), float(share)) for share, seconds in re.findall(r"CPU share +(\S+)% +(\S+) s", output)]
+    # The model's share is the median of its runs: choosing it by the time would be a sweep of its own.
+    *fixed, _, dynamic = (min(lines[at :: len(shares)]) for at in range(len(shares)))
+    modelled = sorted(lines[len(sweep) :: len(shares)], key=lambda line: line[1])
+    own = modelled[len(modelled) // 2]
     seconds, best = min(fixed)
     intensity, data, passes = re.findall(r"intensity (\S+), size (\d+), passes (\d+)", output)[0]
     job = ["--intensity", intensity, "--size", data, "--passes", passes]
-    plan = json.loads(_output([rig.build / "bin" / "fargpu", "plan", "--profile", profile, "--json", *job]))
-    planned = 100 * plan["predictions"][0]["cpu_share"]
-    for source, share in (("fargpu plan", planned), ("--share model", own[1])):
+    attained = float(intensity) * int(data) * int(passes) / fixed[-1][0] / 1e9
+    adjusted = profile.with_name(f"{example}.toml")
+    adjusted.write_text(re.sub(r"(?m)^cpu_double_gflops.*", f"cpu_double_gflops = {attained}", profile.read_text()))
+    for source, share in (
+        ("fargpu plan", _planned_share(rig, profile, job)),
+        ("plan, attained", _planned_share(rig, adjusted, job)),
+        ("--share model", own[1]),
+    ):
         row = goal(
             f"{example}, {source}", abs(share - best) <= _MOST_POINTS, f"{share:.1f}%; the sweep's best is {best:.0f}%"
         )
@@ -97,6 +115,28 @@ def _split(rig: Rig, example: str, profile: Path) -> Iterator[Row]:
         f"GPU {fixed[0][0] * 1e3:.1f} ms, CPU {fixed[-1][0] * 1e3:.1f}, best {seconds * 1e3:.1f}, "
         f"model {own[0] * 1e3:.1f}, dynamic {dynamic[0] * 1e3:.1f} at {dynamic[1]:.1f}%",
     )
+
+
+def _gemm(rig: Rig) -> Iterator[Row]:
+    gpus = ["--emulate", "--time", "0", "--max-size", "32"] if rig.emulated else ["--local"]
+    if find_library("openblas") is None:
+        yield Row("fargpu gemm", "-", "not measured: there is no OpenBLAS")
+        return
+    found = json.loads(_output([rig.build / "bin" / "fargpu", "gemm", *gpus, "--transport", "tcp", "--json"]))
+    wins = (
+        f"{one['routine']}{' with transfers' if one['transfers'] else ''} {one['gpu_wins_from'] or 'never'}"
+        for one in found["verdicts"]
+    )
+    yield Row("fargpu gemm", "ok", f"equal to the CPU's; the GPU wins from: {', '.join(wins)}")
+
+
+def _splits(rig: Rig) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        profile = Path(folder) / "profile.toml"
+        gpus = ["--emulate", "--time", "20", "--max-size", "16m"] if rig.emulated else ["--local"]
+        _output([rig.build / "bin" / "fargpu", "plan", *gpus, "--transport", "tcp", "--save", profile])
+        for example in _EXAMPLES:
+            yield from _unless_failed(example, _split(rig, example, profile))
 
 
 def _unless_failed(name: str, rows: Iterator[Row]) -> Iterator[Row]:
@@ -110,21 +150,7 @@ def _unless_failed(name: str, rows: Iterator[Row]) -> Iterator[Row]:
 def all_rows(rig: Rig) -> Iterator[Row]:
     for benchmark in _BENCHMARKS:
         yield from _unless_failed(benchmark, _against_local(rig, benchmark))
-    with tempfile.TemporaryDirectory() as folder:
-        profile = Path(folder) / "profile.toml"
-        gpus = ["--emulate", "--time", "20"] if rig.emulated else ["--local"]
-        _output(
-            [
-                rig.build / "bin" / "fargpu",
-                "plan",
-                *gpus,
-                "--max-size",
-                "16m" if rig.emulated else "1g",
-                "--save",
-                profile,
-            ]
-        )
-        for example in _EXAMPLES:
-            yield from _unless_failed(example, _split(rig, example, profile))
+    yield from _unless_failed("fargpu plan", _splits(rig))
+    yield from _unless_failed("fargpu gemm", _gemm(rig))
     for benchmark in _BENCHMARKS:
         yield from _unless_failed(benchmark, _sharing(rig, benchmark))
