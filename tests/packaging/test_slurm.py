@@ -13,6 +13,7 @@ from pathlib import Path
 BUILD = Path(sys.argv[1]).resolve()
 SKIPPED = 77
 SERVER = "127.0.0.1:8308"
+DOWN = "127.0.0.1:8309"
 
 SLURM_CONF = """
 ClusterName=test
@@ -84,7 +85,7 @@ class Slurm(unittest.TestCase):
         for file, content in {"slurm.conf": SLURM_CONF, "fargpud.toml": FARGPUD_TOML, "job": JOB}.items():
             (top / file).write_text(content.format(**names))
         (top / "fargpu.conf").write_text(
-            f"servers={SERVER}\r\noperator_key={top}/slurm.key\njob_key={top}/jobs.key\nstate={top}/variables\n"
+            f"servers={DOWN},{SERVER}\r\noperator_key={top}/slurm.key\njob_key={top}/jobs.key\nstate={top}/variables\n"
         )
         run("mount", "--bind", top, "/etc/slurm")
         self.addCleanup(run, "umount", "/etc/slurm")
