@@ -2,8 +2,10 @@
 
 #include <netinet/in.h>
 
+#include <chrono>
 #include <string>
 
+#include "common/duration.h"
 #include "common/error.h"
 
 namespace fargpu::admission {
@@ -24,16 +26,16 @@ uint32_t parse_resume(const Input& input, uint32_t usual) {
   const std::string word = lower_case(input.value());
   if (word == "auto") return usual;
   if (word == "never") return 0;
-  const size_t digits = word.find_first_not_of("0123456789");
   try {
-    if (digits == 0) return input.boolean() ? usual : 0;
-    const std::string_view unit = digits == std::string::npos ? "s" : trimmed(std::string_view(word).substr(digits));
-    const auto is = [&](std::string_view name) { return name.starts_with(unit); };
-    const uint32_t scale = is("seconds") || is("secs") ? 1 : is("minutes") || is("mins") ? 60 : is("hours") ? 3600 : 0;
-    if (scale != 0) return scale * Input(input.source(), word.substr(0, digits)).count(0, kLongestResume / scale);
+    if (word.find_first_of("0123456789") == std::string::npos) return input.boolean() ? usual : 0;
+    const std::chrono::milliseconds time = parse_duration(input);
+    const auto seconds = std::chrono::ceil<std::chrono::seconds>(time).count();
+    if ((seconds == 0 || time >= std::chrono::seconds(1)) && seconds <= kLongestResume) {
+      return static_cast<uint32_t>(seconds);
+    }
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): one message serves every fault.
   }
-  input.reject("use a time of up to a day, like 90, 90s or 5 min, or no");
+  input.reject("use a time from a second to a day, like 90, 90s or 5 min, or no");
 }
 
 bool is_loopback(const sockaddr& address) {

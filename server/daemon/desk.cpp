@@ -27,6 +27,10 @@ milliseconds wait_of(const Errand& errand) {
   return milliseconds(std::min<uint64_t>(errand.wait_ms, kLongestDuration.count()));
 }
 
+const char* advice_to_wait(const Errand& errand) {
+  return errand.wait_ms == 0 ? "give --wait TIME or FARGPU_WAIT" : "wait longer";
+}
+
 // `words` follow "it", the server.
 Decision decline(Answer answer, const std::string& words, milliseconds patience = {}) {
   Decision decision{.answer = answer, .reason = "the server " + words, .patience = patience};
@@ -59,13 +63,16 @@ Decision decline_while_draining() {
 
 bool wants_whole(const Errand& errand) { return (errand.flags & Errand::kWholeServer) != 0; }
 
-// An operator reaches every tenant's leases, also by the short name that the status gives.
-bool is_meant(const Lease& lease, const Tenant& asker, const Errand& errand) {
+// An operator may also give the short name that the status shows.
+bool has_name(const Lease& lease, const Tenant& asker, const Errand& errand) {
   const std::string_view name = admission::text_of(errand.lease);
+  return lease.name == name || (asker.settings().is_operator && lease.shown_name() == name);
+}
+
+// Names are each tenant's own, so two may well have the same.
+bool is_meant(const Lease& lease, const Tenant& asker, const Errand& errand) {
   const std::string_view tenant = admission::text_of(errand.tenant);
-  if (!tenant.empty() && tenant != lease.tenant->name()) return false;
-  if (asker.settings().is_operator) return lease.name == name || lease.shown_name() == name;
-  return lease.name == name && lease.tenant.get() == &asker;
+  return has_name(lease, asker, errand) && lease.tenant->name() == (tenant.empty() ? asker.name() : tenant);
 }
 
 std::optional<Decision> refuse_lease_errand(const Tenant& asker, const Errand& errand) {
@@ -141,7 +148,12 @@ Decision Desk::open_session(const TenantPtr& tenant, const Errand& errand, bool 
                                  return each.lease.exclusive && each.lease.is_part_of(lease);
                                });
   lease.exclusive = !watches && (lease.exclusive || joins_exclusive);
-  if ((denied_to(lease) & lease.gpus) != 0) return refuse_leased(lease, open_to_it, errand);
+  std::optional<Decision> in_the_way = held ? std::nullopt : refuse_overtaking(lease, errand);
+  if ((denied_to(lease) & lease.gpus) != 0) in_the_way = refuse_leased(lease, open_to_it, errand);
+  if (in_the_way) {
+    if (lease.exclusive && errand.wait_ms != 0) in_the_way->claim = lease;
+    return *in_the_way;
+  }
   const Session* spare = sessions_.spare();
   if (spare != nullptr && !(spare->role == Session::Role::kSpare && spare->placement == placement)) {
     if (auto refusal = clear_spare(lease, errand)) return *refusal;
@@ -244,6 +256,22 @@ std::optional<Decision> Desk::refuse_crowd(const Tenant& tenant, const Errand& e
                  wait_of(errand));
 }
 
+// A tenant that is on the claimed GPUs already is let by, since its running job may need another process to finish.
+std::optional<Decision> Desk::refuse_overtaking(const Lease& wanted, const Errand& errand) const {
+  for (const Lease& claim : claims) {
+    const GpuSet promised = claim.denies(wanted) & wanted.gpus;
+    const auto is_there = [&](const Session& each) {
+      return each.lease.tenant == wanted.tenant && (each.lease.gpus & claim.gpus) != 0;
+    };
+    if (promised == 0 || std::ranges::any_of(sessions_.all(), is_there)) continue;
+    return decline(Answer::kFull,
+                   text("keeps GPU {} for a client that waits for an exclusive lease; {}", gpus_text(promised),
+                        advice_to_wait(errand)),
+                   std::max(wait_of(errand), kLeaseGrace));
+  }
+  return std::nullopt;
+}
+
 // A spare's context takes memory, and an exclusive lease is promised all of it.
 std::optional<Decision> Desk::clear_spare(const Lease& lease, const Errand& errand) {
   const Session* spare = sessions_.spare();
@@ -259,8 +287,7 @@ Decision Desk::refuse_leased(const Lease& wanted, GpuSet open_to_it, const Erran
   const bool can_list = free != 0 && (config_.gpus.counted() || open_to_it != kEveryGpu);
   return decline(Answer::kFull,
                  text("has GPU {} {}; {}{}", gpus_text(denied & wanted.gpus),
-                      wanted.exclusive ? "in use" : "under another's exclusive lease",
-                      errand.wait_ms == 0 ? "give --wait TIME or FARGPU_WAIT" : "wait longer",
+                      wanted.exclusive ? "in use" : "under another's exclusive lease", advice_to_wait(errand),
                       can_list ? ", or ask for GPU " + gpus_text(free) : ""),
                  std::max(wait_of(errand), kLeaseGrace));
 }
@@ -305,17 +332,26 @@ void Desk::tend_spare() {
   }
 }
 
-void Desk::reload(Config config) {
+std::vector<TenantPtr> Desk::reload(Config config) {
+  std::vector<TenantPtr> removed = tenants_.current();
   tenants_.apply(config.tenants);
   config_ = std::move(config);
-  const auto is_orphan = [this](const Lease& hold) { return !tenants_.find(hold.tenant->name()); };
-  for (const Lease& hold : holds_) {
-    if (is_orphan(hold)) log_hold("lease_ended", hold, "has gone with its tenant");
-  }
-  std::erase_if(holds_, is_orphan);
+  std::erase_if(removed, [this](const TenantPtr& tenant) { return tenants_.find(tenant->name()) == tenant; });
   // It has the user, the cache and the secret of the old settings.
   sessions_.dismiss_spare();
   expect_first_tenant();
+  return removed;
+}
+
+void Desk::evict(const TenantPtr& tenant) {
+  if (tenants_.find(tenant->name()) == tenant) return;
+  for (const Lease& hold : holds_) {
+    if (hold.tenant == tenant) log_hold("lease_ended", hold, "has gone with its tenant");
+  }
+  std::erase_if(holds_, [&](const Lease& hold) { return hold.tenant == tenant; });
+  for (const Session& session : sessions_.all()) {
+    if (&session.tenant() == tenant.get()) ::kill(session.worker, SIGKILL);
+  }
 }
 
 void Desk::drain() {

@@ -19,6 +19,7 @@ struct Decision {
   std::string reason;  // For the log, if it is a refusal.
   // For how long after the errand came a refusal is not final, since what is in its way may end.
   std::chrono::milliseconds patience{0};
+  std::optional<Lease> claim;  // The exclusive lease that it waits for.
 };
 
 // Decides what a caller that has proved its key gets. It has no input or output of its own.
@@ -38,15 +39,18 @@ class Desk {
   Decision decide(const TenantPtr& tenant, const admission::Token& token,
                   const std::optional<admission::Errand>& errand, const std::string& peer);
 
-  // Throws Error, and then changes nothing.
-  void reload(Config config);
+  // Returns the tenants that it removed. Throws Error, and then changes nothing.
+  std::vector<TenantPtr> reload(Config config);
+  // Ends the leases and the workers of a removed tenant, unless it has come back.
+  void evict(const TenantPtr& tenant);
   // From now on, nothing new starts.
   void drain();
   void reap() { sessions_.reap(); }
   // Starts or replaces the spare worker. Call it when those who wait have had their turn.
   void tend_spare();
 
-  size_t waiting = 0;  // Callers, for the status.
+  size_t waiting = 0;         // Callers, for the status.
+  std::vector<Lease> claims;  // Of the callers that wait ahead of the one to decide on.
 
  private:
   Decision open_session(const TenantPtr& tenant, const admission::Errand& errand, bool may_rotate,
@@ -57,6 +61,7 @@ class Desk {
 
   std::optional<Decision> refuse_gpus(const admission::Errand& errand, GpuSet open_to_it, const char* whose) const;
   std::optional<Decision> refuse_crowd(const Tenant& tenant, const admission::Errand& errand) const;
+  std::optional<Decision> refuse_overtaking(const Lease& wanted, const admission::Errand& errand) const;
   std::optional<Decision> clear_spare(const Lease& lease, const admission::Errand& errand);
   Decision refuse_leased(const Lease& wanted, GpuSet open_to_it, const admission::Errand& errand) const;
   GpuSet denied_to(const Lease& wanted) const;

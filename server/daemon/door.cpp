@@ -20,6 +20,7 @@
 #include <csignal>
 #include <cstring>
 #include <list>
+#include <map>
 #include <memory>
 
 #include "common/log.h"
@@ -142,7 +143,7 @@ class Door {
 
   void reload() {
     try {
-      desk_.reload(configure(arguments_, &config()));
+      for (const TenantPtr& removed : desk_.reload(configure(arguments_, &config()))) give_notice(removed);
       log_event("reloaded", {}, "reloaded the settings");
     } catch (const Error& error) {
       log_event("reload_failed", {}, text("kept the old settings: {}", error.what()));
@@ -153,6 +154,20 @@ class Door {
       note_refusal(*caller, "its key was withdrawn while it waited");
       drop(caller);
     }
+  }
+
+  // The delay lets an operator undo a mistake in the file.
+  void give_notice(const TenantPtr& tenant) {
+    log_event("tenant_removed", {{"tenant", tenant->name()}},
+              text("the tenant {} is gone; its clients and leases end in {} s, unless it is back by then",
+                   tenant->name(), std::chrono::duration<double>(config().drain_timeout).count()));
+    const auto notice = notices_.insert_or_assign(tenant, asio::steady_timer(context_, config().drain_timeout)).first;
+    notice->second.async_wait([this, tenant](error_code error) {
+      if (error) return;
+      notices_.erase(tenant);
+      desk_.evict(tenant);
+      review();
+    });
   }
 
   void stop(int signal) {
@@ -281,7 +296,9 @@ class Door {
     if (std::ranges::count(waiting_, caller) == 0) return;
     // A client says nothing more before its verdict, so this is its leaving.
     caller->socket.async_wait(tcp::socket::wait_read, [this, caller](error_code /*error*/) {
-      if (std::ranges::count(waiting_, caller) != 0) drop(caller);
+      if (std::ranges::count(waiting_, caller) == 0) return;
+      drop(caller);
+      review();
     });
   }
 
@@ -295,6 +312,7 @@ class Door {
 
   // Answers each caller that can be served by now, or can wait no longer.
   void review() {
+    desk_.claims.clear();
     for (const CallerPtr& caller : std::list(waiting_)) {
       desk_.waiting = waiting_.size() - 1;
       const Decision decision =
@@ -302,7 +320,10 @@ class Door {
       const Clock::time_point limit = caller->arrival + decision.patience;
       if (Clock::now() >= limit || (caller == waiting_.back() && is_one_too_many(*caller))) {
         conclude(caller, decision);
-      } else if (caller->deadline.expiry() != limit) {
+        continue;
+      }
+      if (decision.claim) desk_.claims.push_back(*decision.claim);
+      if (caller->deadline.expiry() != limit) {
         caller->deadline.expires_at(limit);
         caller->deadline.async_wait([this](error_code error) {
           if (!error) review();
@@ -398,6 +419,7 @@ class Door {
   Entrance clients_{tcp::acceptor(context_), asio::steady_timer(context_), &Door::greet};
   Entrance scrapers_{tcp::acceptor(context_), asio::steady_timer(context_), &Door::read_scrape};
   asio::steady_timer drain_limit_{context_};
+  std::map<TenantPtr, asio::steady_timer> notices_;
   std::list<CallerPtr> callers_;  // Those on the handshake's clock, oldest first.
   std::list<CallerPtr> waiting_;  // Those that have proved a key and have no answer yet, likewise.
   std::array<std::byte, 4096> discarded_{};

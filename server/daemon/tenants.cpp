@@ -50,10 +50,20 @@ void Tenant::clear_slot(uint32_t number) {
 
 void Tenants::apply(const std::vector<TenantSettings>& wanted) {
   std::erase_if(known_, [](const auto& tenant) { return tenant.expired(); });
+  const auto is_renamed = [&](const TenantPtr& tenant, const TenantSettings& settings) {
+    const std::optional<Key>& key = tenant->settings().key;
+    return key && settings.key && key->fingerprint() == settings.key->fingerprint() &&
+           std::ranges::count(wanted, tenant->name(), &TenantSettings::name) == 0;
+  };
   std::vector<TenantPtr> next;
   for (const TenantSettings& settings : wanted) {
     const auto old = std::ranges::find(known_, settings.name, [](const auto& tenant) { return tenant.lock()->name(); });
-    next.push_back(old != known_.end() ? old->lock() : std::make_shared<Tenant>());
+    const auto renamed = std::ranges::find_if(current_, [&](const auto& each) { return is_renamed(each, settings); });
+    if (old != known_.end()) {
+      next.push_back(old->lock());
+    } else {
+      next.push_back(renamed != current_.end() ? *renamed : std::make_shared<Tenant>());
+    }
   }
   for (size_t i = 0; i < next.size(); ++i) {
     if (next[i]->name().empty()) known_.push_back(next[i]);

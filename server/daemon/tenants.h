@@ -54,7 +54,7 @@ using TenantPtr = std::shared_ptr<Tenant>;
 
 class Tenants {
  public:
-  // Keeps each tenant whose name stays. Throws Error, and then changes nothing.
+  // Keeps each tenant whose name stays, or whose key stays under a new name. Throws Error, and then changes nothing.
   void apply(const std::vector<TenantSettings>& wanted);
 
   const std::vector<TenantPtr>& current() const { return current_; }

@@ -87,9 +87,9 @@ TEST(Application, AGuestsSecretDoesNotMakeItTheClient) {
 }
 
 TEST(LinkPolicy, IsReadAsPeopleTypeIt) {
-  const std::initializer_list<std::pair<const char*, uint32_t>> times{{"90", 90},  {" 90S ", 90}, {"5 min", 300},
-                                                                      {"2m", 120}, {"1h", 3600},  {"0", 0},
-                                                                      {"Off", 0},  {"yes", 60},   {"auto", 60}};
+  const std::initializer_list<std::pair<const char*, uint32_t>> times{
+      {"90", 90}, {" 90S ", 90}, {"5 min", 300}, {"2m", 120},    {"1h", 3600},        {"0", 0},
+      {"Off", 0}, {"yes", 60},   {"auto", 60},   {"1m 30s", 90}, {"1.5 hours", 5400}, {"00:02:00", 120}};
   for (const auto& [typed, seconds] : times) EXPECT_EQ(parse_resume({"--resume", typed}), seconds) << typed;
   for (const char* typed : {"-1", "25h", "5 ms", "soon", "99999999999999999999"}) {
     EXPECT_THROW(parse_resume({"--resume", typed}), Error) << typed;

@@ -240,6 +240,31 @@ TEST_F(Tenancies, AReloadChangesKeysAndLimitsAndABadFileNothing) {
   EXPECT_THAT(refusal("bob"), HasSubstr("refused the key"));
 }
 
+TEST_F(Tenancies, ARenamedTenantKeepsItsClientsAndLeases) {
+  start("drain_timeout = 0\nkey_file = 'ann.key'");
+  const auto running = open("ann", {"0"});
+  ask(*running, '+');
+  const std::string held = tool("ann", {"lease", "take", "job", "--count=1"}).out;
+  EXPECT_THAT(reload("drain_timeout = 0\n" + tenants()), Not(HasSubstr("is gone")));
+  EXPECT_EQ(status("ann")["clients"][0]["tenant"], "ann");
+  EXPECT_EQ(tool("ann", {"lease", "show", "job"}).out, held);
+  EXPECT_THAT(ask(*open("ann", {"0"})), HasSubstr(" held=1000 "));
+}
+
+TEST_F(Tenancies, ARemovedTenantLosesItsClientsAndLeasesUnlessItIsBackInTime) {
+  const std::string without_bob = "[tenants.root]\nkey_file = 'root.key'\noperator = true\n";
+  start(tenants());
+  const auto running = open("bob", {"0"});
+  const std::string held = tool("bob", {"lease", "take", "job", "--count=1"}).out;
+  EXPECT_THAT(reload("drain_timeout = '1h'\n" + without_bob), HasSubstr("the tenant bob is gone"));
+  reload(tenants());
+  EXPECT_THAT(ask(*running), HasSubstr("driver="));
+  EXPECT_EQ(tool("bob", {"lease", "show", "job"}).out, held);
+  reload("drain_timeout = 0\n" + without_bob);
+  EXPECT_TRUE(daemon_->logs("signal 9"));
+  EXPECT_EQ(status("root")["leases"].size(), 0U);
+}
+
 TEST_F(Tenancies, SigtermWaitsForTheLastClientAndASecondSignalDoesNot) {
   for (const bool patient : {true, false}) {
     start("drain_timeout = '1 hour'\n" + tenants());
@@ -281,6 +306,28 @@ TEST_F(Tenancies, AnExclusiveLeaseAdmitsOnlyItsOwnJobAndOthersMayWait) {
   EXPECT_EQ(waiter.get(), "admitted");
 }
 
+TEST_F(Tenancies, NewcomersQueueBehindAnExclusiveWaiterUnlessTheirTenantIsThereAlready) {
+  start(tenants());
+  auto first = open("ann", {"0"});
+  auto waiter = std::async(std::launch::async, [this] { return refusal("bob", {"0,1", true, "big", kPatience}); });
+  ASSERT_TRUE(eventually([&] { return status("bob")["waiting"] == 1; }));
+  EXPECT_THAT(refusal("root", {"1"}), HasSubstr("keeps GPU 1 for a client that waits for an exclusive lease"));
+  EXPECT_EQ(refusal("root", {"2"}), "admitted");
+  EXPECT_EQ(refusal("ann", {"1"}), "admitted");
+  first.reset();
+  EXPECT_EQ(waiter.get(), "admitted");
+}
+
+TEST_F(Tenancies, AnOperatorsLeaseIsNotAnothersOfTheSameName) {
+  start(tenants());
+  EXPECT_EQ(tool("bob", {"lease", "take", "job", "--count=1"}).out, text("{}/0\n", server()));
+  const auto running = open("bob", {"", false, "job"});
+  EXPECT_EQ(tool("root", {"lease", "take", "job", "--count=1"}).out, text("{}/1\n", server()));
+  EXPECT_EQ(tool("root", {"lease", "end", "job"}).status, 0);
+  EXPECT_THAT(ask(*running), HasSubstr("visible=0 "));
+  EXPECT_EQ(status("root")["leases"].size(), 1U);
+}
+
 TEST_F(Tenancies, OneThatLeavesWhileWaitingGetsNoWorker) {
   start(tenants());
   const auto holder = open("ann", {"", true, "job"});
@@ -311,7 +358,7 @@ TEST_F(Tenancies, AnOperatorHoldsALeaseForAJobAndEndsItWithItsWorkers) {
   EXPECT_THAT(ask(*job), HasSubstr("visible=1,2 "));
   EXPECT_THAT(refusal("ann", {"3", false, name}), HasSubstr("does not give GPU 3 to this lease"));
   EXPECT_THAT(status("root").dump() + daemon_->log(), AllOf(HasSubstr(name.substr(0, 8)), Not(HasSubstr(name))));
-  EXPECT_EQ(tool("root", {"lease", "end", name}).status, 0);
+  EXPECT_EQ(tool("root", {"lease", "end", name.substr(0, 8) + "...", "--tenant", "ann"}).status, 0);
   EXPECT_EQ(daemon_->workers().size(), 1U);
   EXPECT_EQ(refusal("bob", {"1,2", true, "next"}), "admitted");
 }
