@@ -13,6 +13,7 @@ namespace {
 // A transport that registers the memory touches it at once, under the thread's policy. Otherwise its pages come
 // later, under the range's. Both are preferences, and a failure costs only bandwidth.
 std::unique_ptr<transport::Region> allocate_near(transport::Link& link, size_t size, int node) {
+  quota::charge_staging(size);
   if (node < 0 || node >= 64) return link.allocate(size);
   const uint64_t nodes = uint64_t{1} << node;
   ::syscall(SYS_set_mempolicy, MPOL_PREFERRED, &nodes, 65);

@@ -35,6 +35,7 @@ bool fits(int place, uint64_t bytes) {
 Charge Account::charge(int place, uint64_t bytes, Use use) {
   const std::lock_guard lock(mutex_);
   holdings_.at(place).used = true;
+  holdings_[place].had_graphs |= use == Use::kGraph;
   if (limit_of(place) != 0) measure(place);
   if (!reserve(place, bytes, use)) {
     trim(place);
@@ -107,7 +108,7 @@ void Account::measure(int place) {
     holding.in_pools += reserved;
   }
   if (place != kHost) {
-    if (holding.charged[static_cast<size_t>(Use::kGraph)] != 0 || holding.in_graphs != 0) {
+    if (holding.had_graphs) {
       driver_.cuDeviceGetGraphMemAttribute(place, CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, &holding.in_graphs);
     }
     const uint64_t known = holding.charged[static_cast<size_t>(Use::kResident)] + holding.in_pools + holding.in_graphs;

@@ -49,6 +49,7 @@ class Account {
  private:
   struct Holding {
     bool used = false;
+    bool had_graphs = false;            // Their allocations can outlive them.
     std::array<uint64_t, 3> charged{};  // By Use.
     uint64_t in_pools = 0;
     uint64_t in_graphs = 0;

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <bit>
+#include <vector>
 
 #include "common/array_format.h"
 #include "common/bytes.h"
@@ -156,15 +157,26 @@ CUresult create_context(CUcontext* context, CUctxCreateParams* parameters, unsig
   return CUDA_SUCCESS;
 }
 
+// The keys are forgotten before the driver can give them out again, and the charges last until the memory is gone.
+template <class Ended>
+std::vector<Charge> take_charges(const Ended& ended) {
+  std::vector<Charge> charges;
+  in_contexts.end_if([&](uint64_t /*key*/, const InContext& held) {
+    if (!ended(held)) return false;
+    charges.push_back(held.charge);
+    return true;
+  });
+  return charges;
+}
+
 CUresult destroy_context(CUcontext context) {
-  in_contexts.end_if([&](uint64_t /*key*/, const InContext& held) { return held.context == context; });
+  const std::vector<Charge> meanwhile = take_charges([&](const InContext& held) { return held.context == context; });
   return created_contexts.end(address_of(context), [&] { return real().cuCtxDestroy(context); });
 }
 
 CUresult reset_primary(CUdevice device) {
-  in_contexts.end_if([&](uint64_t /*key*/, const InContext& held) {
-    return held.device == device && !created_contexts.find(address_of(held.context));
-  });
+  const std::vector<Charge> meanwhile = take_charges(
+      [&](const InContext& held) { return held.device == device && !created_contexts.find(address_of(held.context)); });
   return real().cuDevicePrimaryCtxReset(device);
 }
 

@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <map>
+#include <utility>
 #include <vector>
 
 #include "common/bytes.h"
@@ -14,7 +16,12 @@ namespace {
 // Physical memory lives until its last handle and its last mapping have gone.
 auto& physical_handles = *new Holders<>;
 auto& physical_mappings = *new Holders<>;
-auto& executable_graphs = *new Holders<std::vector<Charge>>;
+
+struct GraphCharges {
+  std::map<int, uint64_t> bytes;  // By place.
+  std::vector<Charge> charges;
+};
+auto& executable_graphs = *new Holders<GraphCharges>;
 
 uint64_t spare_in(CUmemoryPool pool) {
   uint64_t reserved = 0;
@@ -143,10 +150,10 @@ void add_ranges(CUgraph graph, GraphRanges& ranges) {
 // A launch is queued, and so is too late to refuse. The driver gives nodes the same addresses where their lives do not
 // overlap, so the union of the ranges is what a launch takes.
 template <class Instantiate>
-CUresult charge_graph(CUgraphExec* made, CUgraph graph, const Instantiate& instantiate) {
+CUresult charge_graph(const CUgraphExec* made, CUgraph graph, const Instantiate& instantiate, GraphCharges held = {}) {
   GraphRanges ranges;
   add_ranges(graph, ranges);
-  std::vector<Charge> charges;
+  const size_t earlier = held.charges.size();
   for (const auto& [place, ends] : ranges) {
     uint64_t bytes = 0;
     uint64_t covered = 0;
@@ -154,11 +161,25 @@ CUresult charge_graph(CUgraphExec* made, CUgraph graph, const Instantiate& insta
       bytes += std::max(end, covered) - std::max(start, covered);
       covered = std::max(end, covered);
     }
-    if (!charges.emplace_back(account().charge(place, bytes, Use::kGraph))) return CUDA_ERROR_OUT_OF_MEMORY;
+    if (bytes <= held.bytes[place]) continue;
+    const uint64_t growth = bytes - std::exchange(held.bytes[place], bytes);
+    if (!held.charges.emplace_back(account().charge(place, growth, Use::kGraph))) return CUDA_ERROR_OUT_OF_MEMORY;
   }
   FARGPU_TRY(instantiate());
-  if (!charges.empty()) executable_graphs.add(address_of(*made), std::move(charges));
+  if (held.charges.size() == earlier) return CUDA_SUCCESS;
+  executable_graphs.end(address_of(*made), [] { return CUDA_SUCCESS; });
+  executable_graphs.add(address_of(*made), std::move(held));
   return CUDA_SUCCESS;
+}
+
+// An update can bring larger allocations.
+CUresult update_graph(CUgraphExec executable, CUgraph graph, CUgraphExecUpdateResultInfo* result) {
+  const auto update = [&] { return real().cuGraphExecUpdate(executable, graph, result); };
+  GraphCharges held = executable_graphs.find(address_of(executable));
+  // It cannot add a node.
+  if (held.charges.empty()) return update();
+  if (result != nullptr) result->result = CU_GRAPH_EXEC_UPDATE_ERROR;
+  return charge_graph(&executable, graph, update, std::move(held));
 }
 
 }  // namespace
@@ -181,6 +202,7 @@ void guard_device_memory(Driver& driver) {
   driver.cuGraphInstantiateWithParams = [](CUgraphExec* made, CUgraph graph, CUDA_GRAPH_INSTANTIATE_PARAMS* how) {
     return charge_graph(made, graph, [&] { return real().cuGraphInstantiateWithParams(made, graph, how); });
   };
+  driver.cuGraphExecUpdate = update_graph;
   driver.cuGraphExecDestroy = [](CUgraphExec graph) {
     return executable_graphs.end(address_of(graph), [&] { return real().cuGraphExecDestroy(graph); });
   };

@@ -2,6 +2,8 @@
 
 #include <thread>
 
+#include "common/bytes.h"
+#include "common/error.h"
 #include "common/thread.h"
 #include "server/ledger.h"
 #include "server/tenancy.h"
@@ -11,6 +13,8 @@ namespace fargpu::worker::quota {
 namespace {
 
 constexpr std::chrono::milliseconds kAuditInterval{500};
+// The default chunk and depth take a little less.
+constexpr uint64_t kFreeStaging = 256 * kMiB;
 
 // Never destroyed: threads use them until the process ends.
 const Driver* real_driver = nullptr;
@@ -58,6 +62,14 @@ Driver guard_memory(const Driver& driver) {
 }
 
 const Driver& without_guards(const Driver& guarded) { return real_driver != nullptr ? real() : guarded; }
+
+void charge_staging(uint64_t bytes) {
+  static auto& charge = *new Charge;
+  charge.reset();
+  if (own_account == nullptr || bytes <= kFreeStaging) return;
+  charge = account().charge(kHost, bytes - kFreeStaging);
+  if (!charge) throw Error("it does not fit the limit on pinned memory; lower FARGPU_CHUNK or FARGPU_DEPTH");
+}
 
 void start_audits(std::function<void(CUdevice)> on_overdraft) {
   start_thread("fargpu-quota", [on_overdraft = std::move(on_overdraft)] {

@@ -10,8 +10,10 @@ namespace fargpu::worker::quota {
 
 // Once, after cuInit could be called and before any client's call.
 Driver guard_memory(const Driver& driver);
-// For the worker's own staging memory, whose size is fixed. It is `guarded` itself if that has no guards.
+// For the worker's own staging memory. It is `guarded` itself if that has no guards.
 const Driver& without_guards(const Driver& guarded);
+// Counts, for good, the staging memory that a client asks for beyond the usual. Throws Error if it does not fit.
+void charge_staging(uint64_t bytes);
 
 // Starts the thread that keeps the ledger current, and names each device on which libraries overdraw the quota.
 void start_audits(std::function<void(CUdevice)> on_overdraft);

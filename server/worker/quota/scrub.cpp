@@ -24,6 +24,10 @@ CUresult scrub_mapped(const Driver& driver, CUdeviceptr address, size_t size, CU
   const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   CUcontext context = nullptr;
   FARGPU_TRY(driver.cuMemSetAccess(address, size, &access, 1));
+  // A program with contexts of its own would otherwise open and close the primary one for each allocation.
+  if (CUdevice current = 0; driver.cuCtxGetDevice(&current) == CUDA_SUCCESS && current == device) {
+    return scrub_range(driver, address, size);
+  }
   FARGPU_TRY(driver.cuDevicePrimaryCtxRetain(&context, device));
   driver.cuCtxPushCurrent(context);
   const CUresult status = scrub_range(driver, address, size);

@@ -173,6 +173,30 @@ TEST(Quota, HoldsForEachWayToAllocateAndDoesNotDrift) {
   });
 }
 
+TEST(Quota, HoldsWhenAnUpdateEnlargesAGraphsAllocation) {
+  const TestDaemon daemon({"--emulate", "--memory-limit", "64m"});
+  const Client client(daemon, [] {
+    const auto graph_of = [](size_t size) {
+      CUgraph graph = nullptr;
+      CUdeviceptr address = 0;
+      cuStreamBeginCapture(CU_STREAM_PER_THREAD, CU_STREAM_CAPTURE_MODE_GLOBAL);
+      cuMemAllocAsync(&address, size, CU_STREAM_PER_THREAD);
+      cuMemFreeAsync(address, CU_STREAM_PER_THREAD);
+      cuStreamEndCapture(CU_STREAM_PER_THREAD, &graph);
+      return graph;
+    };
+    CUgraphExec executable = nullptr;
+    CUgraphExecUpdateResultInfo result{};
+    ASSERT_OK(cuGraphInstantiate(&executable, graph_of(kMost), 0));
+    EXPECT_EQ(cuGraphExecUpdate(executable, graph_of(2 * kLimit), &result), CUDA_ERROR_OUT_OF_MEMORY);
+    EXPECT_EQ(free_bytes(), kLimit - kMost);
+    ASSERT_OK(cuGraphExecUpdate(executable, graph_of(kLimit), &result));
+    EXPECT_EQ(free_bytes(), 0);
+    ASSERT_OK(cuGraphExecDestroy(executable));
+    EXPECT_EQ(free_bytes(), kLimit);
+  });
+}
+
 TEST(Quota, APoolReusesItsMemoryAndGivesItUpForOthers) {
   const TestDaemon daemon({"--emulate", "--memory-limit", "64m"});
   const Client client(daemon, [] {
@@ -275,6 +299,19 @@ TEST(Quota, LimitsPinnedMemory) {
     ASSERT_OK(cuMemFreeHost(first));
     ASSERT_OK(map(first));
   });
+}
+
+TEST(Quota, CountsStagingBeyondTheUsualAsPinnedMemory) {
+  const TestDaemon daemon({"--emulate", "--pinned-limit", "64m"});
+  const auto open_context = [&] {
+    ::setenv("FARGPU_SERVERS", to_string(daemon.address()).c_str(), 1);
+    ::setenv("FARGPU_TRANSPORT", "tcp", 1);
+    ::setenv("FARGPU_DEPTH", "64", 1);
+    CUcontext context = nullptr;
+    cuInit(0);
+    ::_exit(cuDevicePrimaryCtxRetain(&context, 0));
+  };
+  EXPECT_EXIT(open_context(), testing::ExitedWithCode(CUDA_ERROR_OUT_OF_MEMORY), "limit on pinned memory; lower");
 }
 
 std::vector<uint8_t> fresh_bytes(const Way& way) {
