@@ -6,8 +6,10 @@
 #include <csignal>
 
 #include "protocol/admission/key.h"
+#include "protocol/lanes.h"
 #include "tests/session/client.h"
 #include "tests/support/relay.h"
+#include "transport/resume/ledger.h"
 
 namespace fargpu::test {
 namespace {
@@ -69,6 +71,20 @@ TEST_P(CutLink, AThousandCutsLoseAndRepeatNothing) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Tls, CutLink, testing::Values("never", "always"));
+
+// A larger piece would make a pageable upload wait for the server.
+TEST(ResumableUpload, OfSomeMegabytesHasOnlyPiecesThatTheLinkCopies) {
+  using transport::resume::Ledger;
+  const uint64_t chunk = transport::Traits().chunk;
+  const protocol::Passage passage{0, Ledger::kMostCopied};
+  for (const protocol::Lane& lane :
+       protocol::StagingPlan{chunk, protocol::StagingPlan::usual_depth(chunk)}.upload_lanes()) {
+    for (uint64_t done = 0, size = 0; done < passage.bytes; done += size) {
+      size = protocol::piece_after(lane, passage, done).size;
+      ASSERT_LE(size, Ledger::kLargestCopied);
+    }
+  }
+}
 
 TEST(BrokenLink, EndsTheSessionIfTheClientHasResumingOff) {
   Counting session(Environment{{"FARGPU_RESUME", "no"}});
