@@ -4,14 +4,15 @@
 
 namespace fargpu::client {
 namespace {
-// About a thousand launches: the system call costs each of them a few nanoseconds.
-constexpr size_t kFullBatch = 64 * kKiB;
+// More launches than a thread can queue between two background flushes, so it sends only when the link is behind.
+constexpr size_t kFullBatch = 256 * kKiB;
 }  // namespace
 
 bool CallQueue::append(const Caller& caller, uint32_t id, protocol::Mode mode, Bytes head, Bytes tail) {
   const std::lock_guard lock(mutex_);
   const bool borrow = !caller.own_executor && selected_.thread != 0 && !selected_is_blocked_;
-  select(borrow ? selected_.thread : caller.thread, caller.context);
+  const uint64_t thread = borrow ? selected_.thread : caller.thread;
+  if (thread != selected_.thread || caller.context != selected_.context) select(thread, caller.context);
   filling_->put_frame(id, mode, head, tail);
   if (mode == protocol::Mode::kBlocking) {
     ++blocking_serial_;
@@ -21,7 +22,6 @@ bool CallQueue::append(const Caller& caller, uint32_t id, protocol::Mode mode, B
 }
 
 void CallQueue::select(uint64_t thread, protocol::HandleId context) {
-  if (thread == selected_.thread && context == selected_.context) return;
   if (thread != selected_.thread) known_threads_.insert(thread);
   if (std::exchange(selected_is_blocked_, false)) overtake_ = blocking_serial_;
   selected_ = {thread, context};

@@ -72,6 +72,7 @@ CUresult find_function(Call& call, CUfunction handle, Context* context, std::sha
   function = add_function(client, handle, *context, kernel->library->handle);
   if (function->kernel.expired()) kernel->functions.push_back(function);
   function->kernel = kernel;
+  function->inherited = &kernel->settings[context->device->ordinal];
   return CUDA_SUCCESS;
 }
 
@@ -99,11 +100,9 @@ void forget_code(Client& client, HandleId owner) {
 
 std::optional<int> setting_of(const Function& function, int attribute) {
   if (const auto own = function.settings.find(attribute); own != function.settings.end()) return own->second;
-  const std::shared_ptr<Kernel> kernel = function.kernel.lock();
-  if (!kernel) return std::nullopt;
-  const Settings& inherited = kernel->settings[function.context->device->ordinal];
-  const auto found = inherited.find(attribute);
-  return found == inherited.end() ? std::nullopt : std::optional(found->second);
+  if (function.kernel.expired()) return std::nullopt;
+  const auto found = function.inherited->find(attribute);
+  return found == function.inherited->end() ? std::nullopt : std::optional(found->second);
 }
 
 uint64_t hash_settings(const Settings& settings, uint64_t hash) {
@@ -117,9 +116,7 @@ uint64_t hash_settings(const Settings& settings, uint64_t hash) {
 }
 
 uint64_t hash_settings(const Function& function) {
-  const std::shared_ptr<Kernel> kernel = function.kernel.lock();
-  return hash_settings(function.settings,
-                       kernel ? hash_settings(kernel->settings[function.context->device->ordinal]) * 3 : 0);
+  return hash_settings(function.settings, function.kernel.expired() ? 0 : hash_settings(*function.inherited) * 3);
 }
 
 }  // namespace fargpu::client

@@ -140,7 +140,7 @@ CUresult launch(Call& call, const CUlaunchConfig& config, CUfunction handle, voi
   FARGPU_TRY(call.find(config.hStream, stream));
   const uint64_t waits = call.waits();
   FARGPU_TRY(find_function(call, handle, stream->context, function));
-  FARGPU_TRY(describe_function(call, *function));
+  if (!function->described) FARGPU_TRY(describe_function(call, *function));
   if (call.waits() != waits) FARGPU_TRY(call.find(config.hStream, stream));
   if (&function->context->owner() != &stream->context->owner()) return CUDA_ERROR_INVALID_HANDLE;
   if (config.numAttrs > UINT16_MAX) return CUDA_ERROR_INVALID_VALUE;

@@ -59,9 +59,21 @@ cudaError_t with_config(const void* entry, const cudaLaunchConfig_t* config, Bod
 
 cudaError_t launch(const void* entry, const dim3& grid, const dim3& block, void** arguments, size_t shared,
                    cudaStream_t stream) {
-  return with_kernel(entry, [&](CUfunction kernel) {
-    return cuLaunchKernel(kernel, grid.x, grid.y, grid.z, block.x, block.y, block.z, saturated(shared), stream,
-                          arguments, nullptr);
+  const auto attempt = [&]() -> Status {
+    CUkernel kernel = nullptr;
+    RETURN_IF_FAILED(find_kernel(entry, &kernel));
+    return cuLaunchKernel(reinterpret_cast<CUfunction>(kernel), grid.x, grid.y, grid.z, block.x, block.y, block.z,
+                          saturated(shared), stream, arguments, nullptr);
+  };
+  // A kernel belongs to no context, and the driver checks the context anyway. So a thread that has had one asks no
+  // more.
+  return recorded([&]() -> Status {
+    if (this_thread.context.epoch == reset_epoch.load(std::memory_order_relaxed)) [[likely]] {
+      const Status status = attempt();
+      if (status.code() != cudaErrorDeviceUninitialized && status.code() != cudaErrorContextIsDestroyed) return status;
+    }
+    RETURN_IF_FAILED(ensure_context());
+    return attempt();
   });
 }
 
