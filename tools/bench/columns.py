@@ -1,16 +1,13 @@
 """The ways to run a program that are compared, and the servers and relays behind them."""
 
-import os
 import re
 import shlex
 import subprocess
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from threading import Thread
 
-from rig import Rig
+from rig import Rig, daemon
 
 # In another launcher's command, this marks the address to which delay can be added.
 _MARKED_ADDRESS = re.compile(r"\{(127\.0\.0\.1:\d+)\}")
@@ -21,21 +18,6 @@ class Column:
     name: str
     delay_ms: float
     launcher: tuple[str, ...]
-
-
-def _start_daemon(rig: Rig, stack: ExitStack) -> str:
-    cache = stack.enter_context(TemporaryDirectory())
-    command = [str(rig.build / "bin" / "fargpud"), "--listen", "127.0.0.1:0", "--cache-dir", cache]
-    variables = {**os.environ, "FARGPU_EMULATOR_IDLE": "1"}
-    daemon = subprocess.Popen(command + ["--emulate"] * rig.emulated, stderr=subprocess.PIPE, text=True, env=variables)
-    stack.callback(daemon.wait)
-    stack.callback(daemon.kill)
-    assert daemon.stderr
-    line = daemon.stderr.readline()
-    if not (address := re.search(r"127\.0\.0\.1:\d+", line)):
-        raise RuntimeError(f"fargpud did not start: {line}")
-    Thread(target=daemon.stderr.read, daemon=True).start()
-    return address[0]
 
 
 def _delayed(rig: Rig, stack: ExitStack, address: str, delay_ms: float) -> str:
@@ -49,12 +31,11 @@ def _delayed(rig: Rig, stack: ExitStack, address: str, delay_ms: float) -> str:
 
 def open_columns(rig: Rig, stack: ExitStack, delays_ms: list[float], others: dict[str, str]) -> list[Column]:
     """They work until `stack` closes."""
-    address = _start_daemon(rig, stack)
+    address = stack.enter_context(daemon(rig, idle=True)).address
 
     def fargpu(transport: str, delay_ms: float = 0) -> Column:
         server = _delayed(rig, stack, address, delay_ms)
-        launcher = (str(rig.build / "bin" / "fargpu"), "run", "--servers", server, "--transport", transport, "--")
-        return Column(transport, delay_ms, launcher)
+        return Column(transport, delay_ms, (*map(str, rig.client_of(server, transport)), "--"))
 
     def other(name: str, delay_ms: float = 0) -> Column:
         command = _MARKED_ADDRESS.sub(lambda marked: _delayed(rig, stack, marked[1], delay_ms), others[name])

@@ -2,16 +2,13 @@
 
 from collections.abc import Iterator
 
+from libraries import OF_LOCAL
 from measure import BARE_LINK, SCALES, Results
 from rig import Row, goal
 
 # Of the local GPU's time, over TCP.
 _OF_LOCAL = {
-    "gemm_chain_ms": 1.001,
-    "gpt2_decode_ms": 0.95,
-    **dict.fromkeys(
-        ("resnet50_train_ms", "gpt2_train_ms", "graph_replay_ms", "math_libraries_ms", "compiled_ms"), 1.02
-    ),
+    **{f"{workload}_ms": most for workload, most in OF_LOCAL.items()},
     "allocate_and_free_us": 1.0,
     "first_call_ms": 0.5,
 }

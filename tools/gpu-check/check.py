@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from types import FrameType
 
+import node
 import open_mpi
 import results
 import samples
@@ -21,15 +22,24 @@ from rig import BUILD, PACKED, Command, Rig, Row, find_build, has_gpu, last_word
 
 _HERE = Path(__file__).resolve().parent
 # Each part has its share of eight minutes, so that one that hangs does not cost the others their turn.
-_SECONDS = {"cases": 70, "reference": 60, "speed": 70, "micro": 30, "endurance": 40, "libraries": 200, "workloads": 90}
-_SECONDS["servers"] = 40
+_SECONDS = {
+    "cases": 75,
+    "reference": 35,
+    "node": 35,
+    "speed": 60,
+    "micro": 20,
+    "endurance": 25,
+    "servers": 25,
+    "workloads": 55,
+    "libraries": 145,
+}
 
 
 def _libraries(rig: Rig) -> Iterator[Row]:
     if rig.reference is None or rig.emulated:
         return
     command: Command = [sys.executable, "-B", _HERE / "libraries.py", rig.build / "bin" / "fargpu", rig.reference]
-    outcome = run(command, _SECONDS["libraries"] - 5)
+    outcome = run(command, int(signal.getitimer(signal.ITIMER_REAL)[0]) - 3)
     yield from (Row(*line.split("\t", 2)) for line in outcome.stdout.splitlines() if line.count("\t") >= 2)
     if outcome.returncode != 0:
         yield Row("libraries", "FAIL", last_words(outcome))
@@ -38,12 +48,13 @@ def _libraries(rig: Rig) -> Iterator[Row]:
 _PARTS: dict[str, Callable[[Rig], Iterator[Row]]] = {
     "cases": results.own_cases,
     "reference": results.reference_cases,
+    "node": node.as_operator,
     "speed": speed.calls_and_copies,
     "micro": speed.reference_programs,
     "endurance": speed.endurance,
     "servers": servers.as_one_node,
-    "libraries": _libraries,
     "workloads": workloads.all_rows,
+    "libraries": _libraries,
 }
 
 
@@ -70,7 +81,7 @@ def _pack(reference: Path | None) -> None:
     shutil.copytree(BUILD / "lib", PACKED / "lib", symlinks=True)
     programs = ["bin/fargpu", "bin/fargpud", "tests/bin/bare_tcp", "tests/bin/cases", "tests/bin/costs"]
     programs += [f"bin/{name}" for name in workloads.PROGRAMS]
-    programs.append("tests/bin/peer_costs")
+    programs += [f"tests/bin/{name}" for name in ("bench_delay", "bench_work", "peer_costs")]
     for name in programs:
         (PACKED / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(BUILD / name, PACKED / name)

@@ -20,18 +20,15 @@ from subprocess import CompletedProcess
 from rig import Command, Row, goal, last_words, run
 
 _SECONDS = 190
-# A loopback round trip, and one connection, on a node with 16 Xeon cores. They give the link its share of a goal.
-_ROUND_TRIP_MS = 0.031
-_BYTES_PER_MS = 2.75e6
-# Each warm step's own waits, and the bytes that it copies.
-_WORKLOADS = {
-    "resnet50_train": (1, 64 * 3 * 224 * 224 * 4),
-    "gpt2_train": (2, 8 * 512 * 8),
-    "gpt2_decode": (70, 0),
-    "gemm_chain": (1, 0),
-    "graph_replay": (1, 0),
-    "math_libraries": (4, 0),
-    "compiled": (1, 0),
+# The most that a warm step may take, of its local time.
+OF_LOCAL = {
+    "resnet50_train": 1.02,
+    "gpt2_train": 1.02,
+    "gpt2_decode": 0.95,
+    "gemm_chain": 1.001,
+    "graph_replay": 1.02,
+    "math_libraries": 1.02,
+    "compiled": 1.02,
 }
 _FRAMEWORKS = {"cupy_basics": "cupy", "nccl_all_reduce": "torch", "nvml_readings": "torch", "jax_basics": "jax"}
 
@@ -54,7 +51,7 @@ class Node:
     def workloads(self, launcher: Command, seconds: int) -> tuple[Results, CompletedProcess[str]]:
         """One process runs them all, to import PyTorch once. After a failure, another takes those that follow."""
         results: Results = {}
-        left = list(_WORKLOADS)
+        left = list(OF_LOCAL)
         end = time.monotonic() + seconds
         failure = None
         while left:
@@ -103,9 +100,7 @@ def _compare(name: str, first: dict[str, float], local: dict[str, float], remote
     values = f"{remote['value']!r}; locally {first['value']!r} and {local['value']!r}"
     yield Row(f"{name} value", "ok" if same else "FAIL", values)
 
-    waits, copied = _WORKLOADS[name]
-    link = waits * _ROUND_TRIP_MS + copied / _BYTES_PER_MS
-    limit = 1.002 * local["step_ms"] if name == "gemm_chain" else 1.03 * local["step_ms"] + link
+    limit = OF_LOCAL[name] * local["step_ms"]
     ratio = remote["step_ms"] / local["step_ms"]
     steps = f"{ratio:.4f} of local: {remote['step_ms']} ms against {local['step_ms']}; goal {limit:.3f}"
     yield goal(f"{name} step", remote["step_ms"] <= limit, steps)
@@ -123,7 +118,7 @@ def _rows(node: Node) -> Iterator[Row]:
         first, _ = warming.result()
     remote, remote_outcome = node.workloads(node.launcher, 70)
     local, local_outcome = node.workloads([], 50)
-    for name in _WORKLOADS:
+    for name in OF_LOCAL:
         if name not in remote:
             yield Row(name, "FAIL", _failure(remote_outcome))
         elif name not in local:

@@ -7,7 +7,7 @@ from os import cpu_count
 
 from rig import Rig, Row, last_words, run
 
-_REFERENCE_FILES = ("basics", "ordering", "errors", "process", "driver")
+_REFERENCE_FILES = ("basics", "ordering", "errors", "process", "driver", "shared_memory")
 
 
 def _failure(rig: Rig, place: str, name: str) -> str | None:

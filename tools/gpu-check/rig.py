@@ -1,13 +1,20 @@
 """What the checks run, and the rows that they give."""
 
 import os
+import re
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from threading import Thread
 
 Command = Sequence[str | Path]
 
+Figures = dict[str, float]
+
+IDLE = {"FARGPU_EMULATOR_IDLE": "1"}
 BUILD = Path(__file__).resolve().parents[2] / "build"
 PACKED = BUILD / "gpu-check"
 
@@ -41,6 +48,9 @@ class Rig:
     def program(self, name: str) -> Path:
         return self.build / "tests" / "bin" / name
 
+    def client_of(self, servers: str, transport: str = "tcp") -> list[str | Path]:
+        return [self.build / "bin" / "fargpu", "run", "--servers", servers, "--transport", transport]
+
     def launcher(self, place: str) -> list[str | Path]:
         if place == "local":
             return []
@@ -65,3 +75,37 @@ def find_build() -> Path:
 
 def has_gpu() -> bool:
     return run(["nvidia-smi", "--list-gpus"], 30).stdout.startswith("GPU")
+
+
+def figures_of(command: Command) -> Figures:
+    """Of a program that prints "name value" lines."""
+    outcome = run(command, 120, IDLE)
+    if outcome.returncode != 0:
+        raise RuntimeError(f"{Path(command[-1]).name}: {last_words(outcome)}")
+    return {words[0]: float(words[1]) for words in map(str.split, outcome.stdout.splitlines())}
+
+
+@dataclass(frozen=True)
+class Daemon:
+    address: str
+    log: list[str]  # It grows.
+
+
+@contextmanager
+def daemon(rig: Rig, options: Sequence[str] = (), idle: bool = False) -> Iterator[Daemon]:
+    with TemporaryDirectory() as cache:
+        command: Command = [rig.build / "bin" / "fargpud", "--listen", "127.0.0.1:0", "--cache-dir", cache, *options]
+        variables = {**os.environ, **(IDLE if idle else {})}
+        command = [*command, *["--emulate"] * rig.emulated]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=variables) as process:
+            assert process.stderr
+            log = [process.stderr.readline()]
+            reader = Thread(target=log.extend, args=[process.stderr])
+            reader.start()
+            try:
+                if not (address := re.search(r"127\.0\.0\.1:\d+", log[0])):
+                    raise RuntimeError(f"fargpud did not start: {log[0]}")
+                yield Daemon(address[0], log)
+            finally:
+                process.kill()
+                reader.join()

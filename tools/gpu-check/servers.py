@@ -1,38 +1,26 @@
 """Two daemons on this node as two servers: the cases that span devices, and the speed of a copy between them."""
 
-import os
 import re
 import statistics
-import subprocess
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from rig import Command, Rig, Row, goal, last_words, run
+from rig import Command, Rig, Row, daemon, goal, last_words, run
 
-_IDLE = {"FARGPU_EMULATOR_IDLE": "1"}
 _ROUNDS = 3
 _SPANNING = re.compile(r"peer|devices?_")
 
 
 @contextmanager
-def _two_servers(rig: Rig, variables: Mapping[str, str]) -> Iterator[Command]:
+def _two_servers(rig: Rig, idle: bool) -> Iterator[Command]:
     """Gives a launcher. The servers share the first GPU if the node has no second."""
     gpus = 1 if rig.emulated else len(run(["nvidia-smi", "--list-gpus"], 30).stdout.splitlines())
-    serve: Command = [rig.build / "bin" / "fargpud", "--listen", "127.0.0.1:0", *["--emulate"] * rig.emulated]
-    servers = []
-    with ExitStack() as stack:
-        for number in range(2):
-            daemon = subprocess.Popen(serve, stderr=subprocess.PIPE, text=True, env={**os.environ, **variables})
-            stack.enter_context(daemon)
-            stack.callback(daemon.terminate)
-            assert daemon.stderr
-            address = re.findall(r"127\.0\.0\.1:\d+", daemon.stderr.readline())[0]
-            servers.append(f"{address}/{number % gpus}")
-        yield [rig.build / "bin" / "fargpu", "run", "--servers", ",".join(servers), "--transport", "tcp"]
+    with daemon(rig, idle=idle) as first, daemon(rig, idle=idle) as second:
+        yield rig.client_of(f"{first.address}/0,{second.address}/{1 % gpus}")
 
 
 def _cases(rig: Rig) -> Iterator[Row]:
-    with _two_servers(rig, {}) as launcher:
+    with _two_servers(rig, idle=False) as launcher:
         cases: Command = [*launcher, "--", rig.program("cases")]
         outcomes = {name: run([*cases, name], 30) for name in run(cases, 30).stdout.split() if _SPANNING.search(name)}
     failures = [f"{name}: {last_words(one)}" for name, one in outcomes.items() if one.stdout != "passed\n"]
@@ -42,7 +30,7 @@ def _cases(rig: Rig) -> Iterator[Row]:
 
 
 def _measure(command: Command) -> tuple[dict[str, float], str]:
-    outcome = run(command, 60, _IDLE)
+    outcome = run(command, 60)
     if outcome.returncode != 0:
         raise RuntimeError(last_words(outcome))
     return {words[0]: float(words[1]) for words in map(str.split, outcome.stdout.splitlines())}, outcome.stderr
@@ -50,7 +38,7 @@ def _measure(command: Command) -> tuple[dict[str, float], str]:
 
 def _copies(rig: Rig) -> Iterator[Row]:
     links, rounds = [], []
-    with _two_servers(rig, _IDLE) as launcher:
+    with _two_servers(rig, idle=True) as launcher:
         for _ in range(_ROUNDS):
             links.append(_measure([rig.program("bare_tcp")])[0]["up_gb_s"])
             figures, report = _measure([*launcher, "--report", "--", rig.program("peer_costs")])

@@ -9,28 +9,18 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from rig import Command, Rig, Row, goal, last_words, run
+from rig import Command, Daemon, Figures, Rig, Row, daemon, figures_of, goal
 
-Figures = dict[str, float]
-
-_IDLE = {"FARGPU_EMULATOR_IDLE": "1"}
 _COPIES = [f"{memory}_{way}" for memory in ("pinned", "pageable") for way in ("up", "down")]
 _ROUNDS = 3
 _IDLE_SECONDS = 2
 _MIB = 1 << 20
 
 
-def _figures(command: Command) -> Figures:
-    outcome = run(command, 120, _IDLE)
-    if outcome.returncode != 0:
-        raise RuntimeError(f"{Path(command[-1]).name}: {last_words(outcome)}")
-    return {words[0]: float(words[1]) for words in map(str.split, outcome.stdout.splitlines())}
-
-
 def _by_turns(commands: dict[str, list[Command]]) -> dict[str, Figures]:
     """The median of a few rounds. Taking turns spreads the machine's noise over all of them."""
     rounds = [
-        {name: {k: v for part in parts for k, v in _figures(part).items()} for name, parts in commands.items()}
+        {name: {k: v for part in parts for k, v in figures_of(part).items()} for name, parts in commands.items()}
         for _ in range(_ROUNDS)
     ]
     return {
@@ -39,7 +29,7 @@ def _by_turns(commands: dict[str, list[Command]]) -> dict[str, Figures]:
 
 
 def _over_tcp(tcp: Figures, link: Figures, local: Figures | None) -> Iterator[Row]:
-    yield goal("queued launch, tcp", tcp["queued_launch_ns"] <= 300, f"{tcp['queued_launch_ns']:.0f} ns; goal 300")
+    yield goal("queued launch, tcp", tcp["queued_launch_ns"] <= 150, f"{tcp['queued_launch_ns']:.0f} ns; goal 150")
     burst = f"{tcp['launch_in_burst_us']:.2f} us"
     if local is None:
         yield Row("launch in a burst, tcp", "-", burst)
@@ -55,8 +45,8 @@ def _over_tcp(tcp: Figures, link: Figures, local: Figures | None) -> Iterator[Ro
     for copy in _COPIES:
         rate, way = tcp[f"{copy}_gb_s"], copy.partition("_")[2]
         bound = min(link[f"{way}_gb_s"], local[f"pinned_{way}_gb_s"] if local else float("inf"))
-        detail = f"{rate:.2f} GB/s, {rate / bound:.0%} of {bound:.2f}; goal 90%"
-        yield goal(f"256 MiB {copy.replace('_', ' ')}, tcp", rate >= 0.9 * bound, detail)
+        detail = f"{rate:.2f} GB/s, {rate / bound:.1%} of {bound:.2f}; goal 98.5%"
+        yield goal(f"256 MiB {copy.replace('_', ' ')}, tcp", rate >= 0.985 * bound, detail)
 
 
 def _over_shm(shm: Figures, local: Figures | None) -> Iterator[Row]:
@@ -108,11 +98,11 @@ def reference_programs(rig: Rig) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         source = rig.reference / "bench"
         subprocess.run(["g++", "-O2", "-pthread", source / "link_limit.cpp", "-o", f"{folder}/link"], check=True)
-        yield from (Row(name, "-", f"{value:g}") for name, value in _figures([f"{folder}/link"]).items())
+        yield from (Row(name, "-", f"{value:g}") for name, value in figures_of([f"{folder}/link"]).items())
         if rig.emulated:  # micro.cu checks its data, which the emulator's idle mode does not move.
             return
         subprocess.run(["nvcc", "-O2", source / "micro.cu", "-o", f"{folder}/micro"], check=True)
-        micro = {place: _figures([*rig.launcher(place), f"{folder}/micro"]) for place in rig.places}
+        micro = {place: figures_of([*rig.launcher(place), f"{folder}/micro"]) for place in rig.places}
     for name in micro["local"]:
         yield Row(name, "-", "; ".join(f"{place} {figures[name]:g}" for place, figures in micro.items()))
 
@@ -130,11 +120,11 @@ def _cpu_ms(pid: int) -> float:
     return sum(map(int, _status(pid)[11:13])) * 1000 / os.sysconf("SC_CLK_TCK")
 
 
-def _watch(client: subprocess.Popen[str], daemon: subprocess.Popen[str]) -> Iterator[Row]:
-    assert client.stdin and client.stdout and daemon.stderr
+def _watch(client: subprocess.Popen[str], served: Daemon) -> Iterator[Row]:
+    assert client.stdin and client.stdout
     if not client.stdout.readline():
         raise RuntimeError("costs endure ended early")
-    pids = {"client": client.pid, "worker": int(re.findall(r"worker (\d+)", daemon.stderr.readline())[0])}
+    pids = {"client": client.pid, "worker": int(re.findall(r"worker (\d+) serves", "".join(served.log))[0])}
     sizes = [{name: _resident_mib(pid) for name, pid in pids.items()}]
     for _ in range(2):
         print(file=client.stdin, flush=True)
@@ -156,14 +146,7 @@ def _watch(client: subprocess.Popen[str], daemon: subprocess.Popen[str]) -> Iter
 
 
 def endurance(rig: Rig) -> Iterator[Row]:
-    serve: Command = [rig.build / "bin" / "fargpud", "--listen", "127.0.0.1:0", *["--emulate"] * rig.emulated]
-    with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True, env={**os.environ, **_IDLE}) as daemon:
-        try:
-            assert daemon.stderr
-            address = re.findall(r"127\.0\.0\.1:\d+", daemon.stderr.readline())[0]
-            launcher: Command = [rig.build / "bin" / "fargpu", "run", "--servers", address, "--transport", "tcp", "--"]
-            command = [*launcher, rig.program("costs"), "endure"]
-            with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as client:
-                yield from _watch(client, daemon)
-        finally:
-            daemon.terminate()
+    with daemon(rig, idle=True) as served:
+        command = [*rig.client_of(served.address), "--", rig.program("costs"), "endure"]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as client:
+            yield from _watch(client, served)
