@@ -31,7 +31,7 @@ def _delayed(rig: Rig, stack: ExitStack, address: str, delay_ms: float) -> str:
 
 def open_columns(rig: Rig, stack: ExitStack, delays_ms: list[float], others: dict[str, str]) -> list[Column]:
     """They work until `stack` closes."""
-    address = stack.enter_context(daemon(rig, idle=True)).address
+    address = stack.enter_context(daemon(rig, ["--spare"], idle=True)).address
 
     def fargpu(transport: str, delay_ms: float = 0) -> Column:
         server = _delayed(rig, stack, address, delay_ms)

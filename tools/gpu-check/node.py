@@ -29,7 +29,7 @@ def _tools(rig: Rig) -> Iterator[Row]:
 def _against_local(rig: Rig) -> Iterator[Row]:
     work: Command = [rig.program("bench_work"), "calls"]
     local, remote = [], []
-    with daemon(rig, idle=True) as served:
+    with daemon(rig, ["--spare"], idle=True) as served:
         for _ in range(_ROUNDS):
             time.sleep(0.5)  # For the daemon to make its next spare worker.
             remote.append(figures_of([*rig.client_of(served.address), "--", *work]))
