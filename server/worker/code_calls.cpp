@@ -1,5 +1,6 @@
 // Loading images and launching their kernels.
 #include <algorithm>
+#include <memory>
 #include <utility>
 
 #include "server/worker/handlers.h"
@@ -30,7 +31,8 @@ CUresult add_image_part(Call& call, const ImagePart& message) {
 
 CUresult load_image(Call& call, const LoadImage& message) {
   std::vector<std::byte> image = std::exchange(call.thread().image, {});
-  JitOptions options(call.input());
+  const auto kept_options = std::make_shared<JitOptions>(call.input());
+  JitOptions& options = *kept_options;
   if (!options.portable()) return CUDA_ERROR_NOT_SUPPORTED;
   if (message.from_cache != 0) {
     auto cached = call.worker().images.find(message.digest);
@@ -51,7 +53,10 @@ CUresult load_image(Call& call, const LoadImage& message) {
           ? call.driver().cuLibraryLoadData(&library, image.data(), names, values, count, nullptr, nullptr, 0)
           : call.driver().cuModuleLoadDataEx(&module, image.data(), count, names, values);
   const bool loaded = status == CUDA_SUCCESS;
-  call.output().put(!loaded ? HandleId{0} : message.as_library != 0 ? call.intern(library) : call.intern(module));
+  const HandleId id = !loaded ? HandleId{0} : message.as_library != 0 ? call.intern(library) : call.intern(module);
+  // The driver compiles a library when a context first needs it, and may write to the logs then.
+  if (loaded && message.as_library != 0 && count != 0) call.worker().handles.attach(id, kept_options);
+  call.output().put(id);
   options.give(call.output());
   return status;
 }
