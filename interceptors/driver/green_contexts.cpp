@@ -152,6 +152,8 @@ CUresult cuCtxRecordEvent(Call& call, CUcontext hCtx, CUevent hEvent) {
   if (&event->context->owner() != &context->owner()) return CUDA_ERROR_INVALID_HANDLE;
   event->stream = nullptr;
   event->unwatched = true;
+  // Another process may wait for a shared event as soon as this call returns.
+  call.hints.needs_verdict = event->shared;
   call.hints.context = context;
   return remote::cuCtxRecordEvent(call, handle_of<CUcontext>(context->handle), hEvent);
 }

@@ -114,7 +114,7 @@ Voucher ShareDesk::deposit(protocol::Shared kind, uint64_t number, DriverShare s
   const std::lock_guard lock(mutex_);
   const auto [entry, added] = deposits_.try_emplace({kind, number});
   Deposit& deposit = entry->second;
-  if (added || share.descriptor || deposit.share.handle != share.handle) {
+  if (added || share.descriptor || deposit.share.buffer != share.buffer) {
     deposit = {{kind, number, name_, random_name(), {}}, std::move(share)};
   }
   return deposit.voucher;

@@ -19,6 +19,7 @@ namespace fargpu::worker {
 struct DriverShare {
   std::array<char, CU_IPC_HANDLE_SIZE> handle{};
   Fd descriptor;
+  uint64_t buffer = 0;  // The driver's id for memory, which tells it from what had its address before.
 };
 
 // Never destroyed, since its thread runs until the process ends.
@@ -27,7 +28,8 @@ class ShareDesk {
   // Throws Error.
   explicit ShareDesk(const Digest& secret);
 
-  // Takes the place of the export with that kind and number. The same handle keeps the same voucher.
+  // Takes the place of the export with that kind and number, unless that is of the same buffer: then its voucher stays
+  // good. The driver does not promise the same handle twice, so the handles' bytes cannot tell.
   protocol::Voucher deposit(protocol::Shared kind, uint64_t number, DriverShare share);
   void withdraw(protocol::Shared kind, uint64_t number);
 

@@ -36,7 +36,7 @@ CUresult ask_driver_to_export(Call& call, const ExportShared& message, DriverSha
       CUipcMemHandle handle{};
       FARGPU_TRY(driver.cuIpcGetMemHandle(&handle, message.object));
       share.handle = std::bit_cast<HandleBytes>(handle);
-      return CUDA_SUCCESS;
+      return driver.cuPointerGetAttribute(&share.buffer, CU_POINTER_ATTRIBUTE_BUFFER_ID, message.object);
     }
     case Shared::kEvent: {
       CUipcEventHandle handle{};
