@@ -26,11 +26,10 @@ struct Peers {
   explicit Peers(Worker& own)
       : worker(own), counters(own), prober("fargpu-faults", kFaultPace, [this] { return probe(); }) {}
 
-  // A path is destroyed only by the reader of the calls, which takes this lock for that. So other threads use one
-  // only while they hold it.
+  // For an executor, in a call that may block: the driver may wait for the whole device when it unpins memory.
   template <class Test>
   void close_paths(const Test& test) {
-    std::vector<std::unique_ptr<PathEnd>> closed;  // Destroyed after the lock is dropped.
+    std::vector<std::shared_ptr<PathEnd>> closed;  // Destroyed after the lock is dropped.
     const std::lock_guard lock(mutex);
     for (auto entry = paths.begin(); entry != paths.end();) {
       if (test(*entry->second)) closed.push_back(std::move(entry->second));
@@ -53,7 +52,7 @@ struct Peers {
   Worker& worker;
   Counters counters;
   std::mutex mutex;
-  std::map<uint64_t, std::unique_ptr<PathEnd>> paths;
+  std::map<uint64_t, std::shared_ptr<PathEnd>> paths;
   std::map<uint64_t, FutureLink> guests;
   Poller prober;
 };
@@ -97,7 +96,6 @@ int gpu_of(Call& call) { return call.thread().context ? call.thread().context->d
 
 CUresult await_path(Call& call, const AwaitPath& message) {
   Peers& all = peers();
-  all.close_paths([](PathEnd& path) { return path.spent(); });
   const auto accept = std::make_shared<std::packaged_task<std::unique_ptr<transport::Link>()>>(
       [path = message.path, gpu = gpu_of(call)] { return accept_guest(path, gpu, kGuestPatience); });
   const std::lock_guard lock(all.mutex);
@@ -123,6 +121,7 @@ CUresult open_path(Call& call, const PathPlan& plan, const GetLink& get_link) {
     call.output().put_text(error.what());
     return CUDA_ERROR_NOT_SUPPORTED;
   }
+  all.close_paths([](PathEnd& old) { return old.spent(); });
   const std::lock_guard lock(all.mutex);
   if (!all.paths.try_emplace(plan.path, std::move(path)).second) throw ProtocolError("a path is opened twice");
   return CUDA_SUCCESS;
@@ -146,10 +145,9 @@ CUresult accept_path(Call& call, const AcceptPath& message) {
 
 CUresult copy_on_path(Call& call, const PathCopy& message) {
   Peers& all = peers();
-  all.close_paths([](PathEnd& path) { return path.spent(); });
   std::unique_lock lock(all.mutex);
   const auto found = all.paths.find(message.path);
-  PathEnd* path = found == all.paths.end() ? nullptr : found->second.get();
+  const std::shared_ptr<PathEnd> path = found == all.paths.end() ? nullptr : found->second;
   lock.unlock();
   if (path == nullptr) return call.worker().outbox.post(PathEnded{message.path, message.asker}), CUDA_SUCCESS;
   // Before the driver can block, and again in case the prober went to sleep meanwhile.
