@@ -62,6 +62,7 @@ CUresult open_context(Call& call, Context& context, unsigned flags) {
   FARGPU_TRY(call.send(Route(server), Mode::kOrdered, message));
   context.active = true;
   context.error = CUDA_SUCCESS;
+  context.copy_was_cut = false;
   context.id = call.client.new_id();
   context.legacy_stream = call.client.new_stream(context, kLegacyStream, 0);
   return CUDA_SUCCESS;

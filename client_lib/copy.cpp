@@ -8,6 +8,7 @@
 #include "client_lib/shared_memory.h"
 #include "client_lib/waits.h"
 #include "driver_calls.h"
+#include "protocol/array_place.h"
 
 namespace fargpu::client {
 namespace {
@@ -40,6 +41,12 @@ CUresult classify(MemoryMap& memory, const Place& place, const Extent& extent, b
   side.on_device = declared_on_device || side.server != nullptr;
   side.certain = allocation != nullptr && (fits ? allocation->trusted : memory.trusts(place.address, side.span));
   return CUDA_SUCCESS;
+}
+
+// The driver may refuse an array of another context. On another server, a stream of the array's own context copies it.
+bool is_neighbours_array(MemoryMap& memory, const Side& side, const Stream& stream) {
+  return is_array(side.place) && side.server == &stream.context->server() &&
+         memory.find(side.place.address)->context != &stream.context->owner();
 }
 
 // Whether all that an upload would wait for is known to be over.
@@ -280,7 +287,9 @@ CUresult copy(Call& call, const Copy& request, Stream& stream, bool synchronous)
   Side source;
   FARGPU_TRY(classify(call.client.memory, request.target, extent, request.target_on_device, target));
   FARGPU_TRY(classify(call.client.memory, request.source, extent, request.source_on_device, source));
-  if (request.needs_verdict) target.certain = source.certain = false;
+  for (Side* side : {&target, &source}) {
+    if (request.needs_verdict || is_neighbours_array(call.client.memory, *side, stream)) side->certain = false;
+  }
   if (extent.bytes() >= kLargestCopy) return CUDA_ERROR_INVALID_VALUE;
 
   const StreamRef kept = stream.shared_from_this();
@@ -300,7 +309,9 @@ CUresult copy(Call& call, const Copy& request, Stream& stream, bool synchronous)
     CopyEnd from;
     FARGPU_TRY(find_end(call, target, stream, to));
     FARGPU_TRY(find_end(call, source, stream, from));
-    const Copy placed{target.place, source.place, extent, request.target_on_device, request.source_on_device};
+    Copy placed = request;
+    placed.target = target.place;
+    placed.source = source.place;
     return copy_across_servers(call, placed, stream, synchronous, to, from);
   }
   if (target.on_device && source.on_device) {

@@ -1,5 +1,6 @@
 #include "client_lib/crossing.h"
 
+#include <algorithm>
 #include <map>
 
 #include "client_lib/host_memory.h"
@@ -34,8 +35,8 @@ CUresult bounce_piece(Call& call, Bounce& bounce, const Copy& request, uint64_t 
   const auto copy_part = [&](const Place& place, const Extent& part, uint64_t before) {
     if (status != CUDA_SUCCESS) return;
     const Place slot = packed(half + before, part);
-    status = upload ? copy(call, {place, slot, part, true, false}, *bounce.to, false)
-                    : copy(call, {slot, place, part, false, true}, *bounce.from, false);
+    status = upload ? copy(call, {place, slot, part, true, false, request.needs_verdict}, *bounce.to, false)
+                    : copy(call, {slot, place, part, false, true, request.needs_verdict}, *bounce.from, false);
   };
   for_each_part(upload ? request.target : request.source, request.extent, offset,
                 std::min(kBouncePiece, request.extent.bytes() - offset), copy_part);
@@ -146,6 +147,22 @@ CUresult copy_across_servers(Call& call, const Copy& request, Stream& stream, bo
   FARGPU_TRY(is_captured(call, stream, captured));
   if (captured) return synchronize(call, stream);  // For the driver's refusal: a graph belongs to one server.
   return Crossing(call, request, stream, target, source).run(stream, synchronous);
+}
+
+CUresult run_on_server(Call& call, Server& server, Stream& stream, const std::function<CUresult(CUstream)>& work) {
+  const StreamRef kept = stream.shared_from_this();
+  bool captured = false;
+  FARGPU_TRY(is_captured(call, stream, captured));
+  if (captured) return synchronize(call, stream);
+  const auto found = std::ranges::find_if(call.client.contexts, [&](const auto& entry) {
+    return &entry.second->server() == &server && Call::health(entry.second->owner()) == CUDA_SUCCESS;
+  });
+  if (found == call.client.contexts.end()) return server.session->lost() ? kLinkLost : CUDA_ERROR_INVALID_VALUE;
+  Proxy proxy(stream);
+  FARGPU_TRY(proxy.borrow(call, found->second->owner()));
+  FARGPU_TRY(order_after(call, proxy.stream(), stream));
+  FARGPU_TRY(work(handle_of<CUstream>(proxy.stream().handle)));
+  return order_after(call, stream, proxy.stream());
 }
 
 }  // namespace fargpu::client

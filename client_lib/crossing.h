@@ -1,5 +1,7 @@
-// A copy with memory on a server other than its stream's.
+// Work with memory on a server other than its stream's.
 #pragma once
+
+#include <functional>
 
 #include "client_lib/copy.h"
 
@@ -12,5 +14,8 @@ struct CopyEnd {
 
 CUresult copy_across_servers(Call& call, const Copy& request, Stream& stream, bool synchronous, CopyEnd target,
                              CopyEnd source);
+
+// Gives `work` a stream of that server, which takes its place in the order of `stream`.
+CUresult run_on_server(Call& call, Server& server, Stream& stream, const std::function<CUresult(CUstream)>& work);
 
 }  // namespace fargpu::client

@@ -7,7 +7,7 @@
 
 #include "client_lib/graphs.h"
 #include "client_lib/shared_memory.h"
-#include "client_lib/waits.h"
+#include "client_lib/signals.h"
 #include "common/fixed_mapping.h"
 #include "common/page_use.h"
 #include "protocol/graph_calls.h"
@@ -116,7 +116,7 @@ CUresult release_host(Call& call, uint64_t base) {
   block.note_user(*allocation.context);
   if (call.top() != nullptr) block.note_user(*call.top());
   for (Context* user : block.users) {
-    const CUresult status = synchronize(call, *user);
+    const CUresult status = synchronize_keeping_cut(call, *user);
     if (!is_capture_error(status) && status != CUDA_ERROR_NOT_PERMITTED) continue;
     client.memory.add(allocation);
     return status;

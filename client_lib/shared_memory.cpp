@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "client_lib/mirror.h"
+#include "client_lib/signals.h"
 #include "client_lib/waits.h"
 #include "common/log.h"
 #include "common/page_use.h"
@@ -253,7 +254,7 @@ CUresult await_sharers(Call& call, uint64_t base) {
     }
   }
   for (Context* context : sharers) {
-    const CUresult status = synchronize(call, *context);
+    const CUresult status = synchronize_keeping_cut(call, *context);
     if (is_capture_error(status) || status == CUDA_ERROR_NOT_PERMITTED) return status;
   }
   return CUDA_SUCCESS;

@@ -1,12 +1,16 @@
 #include "client_lib/signals.h"
 
 #include <bitset>
+#include <condition_variable>
 #include <map>
+#include <mutex>
 #include <utility>
+#include <vector>
 
 #include "client_lib/shared_memory.h"
 #include "client_lib/waits.h"
 #include "common/log.h"
+#include "common/thread.h"
 #include "driver_calls.h"
 
 namespace fargpu::client {
@@ -56,8 +60,39 @@ struct PendingSignal {
   Context* asker = nullptr;
 };
 
+// Opens one server's gates. Sending waits for as long as a broken link is being resumed, so the thread that hears of a
+// signal must not do it: that one reads another server's replies.
+class GateOpener {
+ public:
+  explicit GateOpener(Session& session) {
+    start_thread("fargpu-gates", [this, &session] {
+      for (;;) {
+        for (const OpenGate& message : await_messages()) session.tell(message);
+      }
+    }).detach();
+  }
+
+  void open(const OpenGate& message) {
+    const std::lock_guard lock(mutex_);
+    messages_.push_back(message);
+    added_.notify_one();
+  }
+
+ private:
+  std::vector<OpenGate> await_messages() {
+    std::unique_lock lock(mutex_);
+    added_.wait(lock, [this] { return !messages_.empty(); });
+    return std::exchange(messages_, {});
+  }
+
+  std::mutex mutex_;  // After Client::mutex.
+  std::condition_variable added_;
+  std::vector<OpenGate> messages_;
+};
+
 // Client::mutex guards it. Never destroyed, like the client.
 struct SignalBook {
+  std::map<const Session*, GateOpener> openers;
   std::map<const Context*, Crossings> contexts;
   std::map<uint64_t, PendingSignal> pending;
 };
@@ -73,16 +108,15 @@ bool nothing_ahead(const Stream& stream) {
   return stream.has_completed(stream.newest()) && (!stream.blocking() || legacy.has_completed(legacy.timeline.last));
 }
 
-using Opening = std::pair<Session*, OpenGate>;
-
-Opening settle(const PendingSignal& pending, bool failed) {
+void settle(const PendingSignal& pending, bool failed) {
   if (!failed) pending.source->complete(pending.ticket);
   if (failed && pending.asker != nullptr) note_cut_copy(*pending.asker);
   // The program may soon know of progress on that server which its worker has not reported.
   pending.source->context->server().events_stale = true;
   signal_book().contexts[&pending.source->context->owner()].signals.give_back(pending.signal);
   signal_book().contexts[pending.waiter].gates.give_back(pending.gate);
-  return {pending.waiter->server().session, {pending.waiter->handle, pending.gate}};
+  Session& session = *pending.waiter->server().session;
+  signal_book().openers.try_emplace(&session, session).first->second.open({pending.waiter->handle, pending.gate});
 }
 
 }  // namespace
@@ -153,30 +187,32 @@ Proxy::~Proxy() {
 void note_cut_copy(Context& context) {
   if (std::exchange(context.copy_was_cut, true)) return;
   log("a copy between servers for device {} was cut short, since the other server or its context failed; the next wait "
-      "there returns an error, and the copy must be made again",
+      "or query there returns an error, and the copy must be made again",
       context.device->ordinal);
 }
 
+CUresult report_cut_copy(Context& context) {
+  return std::exchange(context.copy_was_cut, false) ? kLinkLost : CUDA_SUCCESS;
+}
+
+CUresult synchronize_keeping_cut(Call& call, Context& context) {
+  const CUresult status = synchronize(call, context);
+  context.copy_was_cut |= status == kLinkLost && Call::health(context) == CUDA_SUCCESS;
+  return status;
+}
+
 void on_signal(Client& client, const SignalReached& notice) {
-  std::unique_lock lock(client.mutex);
-  const auto entry = signal_book().pending.extract(notice.signal);
-  if (entry.empty()) return;
-  const auto [session, message] = settle(entry.mapped(), notice.failed != 0);
-  lock.unlock();
-  session->tell(message);
+  const std::lock_guard lock(client.mutex);
+  if (const auto entry = signal_book().pending.extract(notice.signal)) settle(entry.mapped(), notice.failed != 0);
 }
 
 void release_gates(Client& client, const Session& lost) {
-  std::vector<Opening> openings;
-  {
-    const std::lock_guard lock(client.mutex);
-    std::erase_if(signal_book().pending, [&](const auto& entry) {
-      const bool orphaned = entry.second.source->context->server().session == &lost;
-      if (orphaned) openings.push_back(settle(entry.second, true));
-      return orphaned;
-    });
-  }
-  for (const auto& [session, message] : openings) session->tell(message);
+  const std::lock_guard lock(client.mutex);
+  std::erase_if(signal_book().pending, [&](const auto& entry) {
+    const bool orphaned = entry.second.source->context->server().session == &lost;
+    if (orphaned) settle(entry.second, true);
+    return orphaned;
+  });
 }
 
 }  // namespace fargpu::client

@@ -57,8 +57,12 @@ class Proxy {
   Loan* loan_ = nullptr;
 };
 
-// Makes the context's next wait fail once. For a holder of Client::mutex.
+// Makes the context's next wait fail once. These three are for a holder of Client::mutex.
 void note_cut_copy(Context& context);
+// The result of a query that has found work complete, since a program may poll and never wait.
+CUresult report_cut_copy(Context& context);
+// For a caller that goes on after an error, and so would hide this one from the program.
+CUresult synchronize_keeping_cut(Call& call, Context& context);
 
 // These take Client::mutex.
 void on_signal(Client& client, const protocol::SignalReached& notice);

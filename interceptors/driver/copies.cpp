@@ -57,8 +57,8 @@ const Array* array_of(Call& call, const Operand& operand) {
 }
 
 // Whether the driver takes every copy of whole elements that stays inside the array.
-bool is_ordinary(Call& call, const Array& array) {
-  return element_of(array.shape).plain && call.top() != nullptr && array.context == &call.top()->owner() &&
+bool is_ordinary(const Array& array) {
+  return element_of(array.shape).plain &&
          (array.shape.Flags & (CUDA_ARRAY3D_SPARSE | CUDA_ARRAY3D_DEFERRED_MAPPING)) == 0;
 }
 
@@ -87,7 +87,7 @@ CUresult resolve(Call& call, const Operand& target, const Operand& source, Copy&
   const Array* from = array_of(call, source);
   const Array* to = array_of(call, target);
   request.needs_verdict =
-      (from != nullptr && !is_ordinary(call, *from)) || (to != nullptr && !is_ordinary(call, *to)) ||
+      (from != nullptr && !is_ordinary(*from)) || (to != nullptr && !is_ordinary(*to)) ||
       (from != nullptr && to != nullptr && element_of(from->shape).bytes != element_of(to->shape).bytes);
   return CUDA_SUCCESS;
 }

@@ -90,9 +90,10 @@ CUresult cuEventRecord(Call& call, CUevent hEvent, CUstream hStream) {
 CUresult cuEventQuery(Call& call, CUevent hEvent) {
   Event* event = nullptr;
   FARGPU_TRY(call.find(hEvent, event));
-  Server& server = event->context->server();
+  Context& context = *event->context;
+  Server& server = context.server();
   if (!only_driver_knows(*event)) {
-    if (!event->stream || event->stream->has_completed(event->ticket)) return CUDA_SUCCESS;
+    if (!event->stream || event->stream->has_completed(event->ticket)) return report_cut_copy(context);
     if (!server.events_stale && server.refreshing_events == 0) {
       call.flush_later(server);
       return CUDA_ERROR_NOT_READY;
@@ -103,7 +104,7 @@ CUresult cuEventQuery(Call& call, CUevent hEvent) {
   server.refreshing_events += refreshes;
   const CUresult status = ask_about(call, hEvent, *event, remote::cuEventQuery);
   server.refreshing_events -= refreshes;
-  return status;
+  return status == CUDA_SUCCESS ? report_cut_copy(context) : status;
 }
 
 CUresult cuEventSynchronize(Call& call, CUevent hEvent) {

@@ -1,7 +1,9 @@
 // Plain and stream-ordered device memory.
 #include "interceptors/driver/memory.h"
 
+#include "client_lib/crossing.h"
 #include "client_lib/device_regions.h"
+#include "client_lib/graphs.h"
 #include "client_lib/managed_memory.h"
 #include "client_lib/shared_memory.h"
 #include "client_lib/waits.h"
@@ -122,6 +124,13 @@ CUresult cuMemAllocAsync(Call& call, CUdeviceptr* dptr, size_t bytesize, CUstrea
 
 CUresult cuMemAllocFromPoolAsync(Call& call, CUdeviceptr* dptr, size_t bytesize, CUmemoryPool pool, CUstream hStream) {
   if (is_host_pool(pool)) return allocate_from_host_pool(call, dptr, bytesize, pool, hStream);
+  Stream* stream = nullptr;
+  FARGPU_TRY(call.find(hStream, stream));
+  if (Server* server = nullptr;
+      server_of(call, protocol::id_of(pool), server) == CUDA_SUCCESS && server != &stream->context->server()) {
+    return run_on_server(call, *server, *stream,
+                         [&](CUstream there) { return cuMemAllocFromPoolAsync(call, dptr, bytesize, pool, there); });
+  }
   return allocate_in_stream(call, dptr, bytesize, hStream, false, [&](CUdeviceptr* address) {
     return remote::cuMemAllocFromPoolAsync(call, address, bytesize, pool, hStream);
   });
@@ -132,6 +141,9 @@ CUresult cuMemFreeAsync(Call& call, CUdeviceptr dptr, CUstream hStream) {
   FARGPU_TRY(call.find(hStream, stream));
   if (dptr == 0) return CUDA_SUCCESS;
   if (is_from_host_pool(call, dptr)) return return_to_host_pool(call, dptr, stream);
+  if (Server* server = call.client.memory.claimant(dptr); server != nullptr && server != &stream->context->server()) {
+    return run_on_server(call, *server, *stream, [&](CUstream there) { return cuMemFreeAsync(call, dptr, there); });
+  }
   return release(call, dptr, [&](bool certain) {
     call.hints.needs_verdict = !certain || !stream->context->server().captures.empty();
     return remote::cuMemFreeAsync(call, dptr, hStream);

@@ -173,7 +173,8 @@ CUresult cuLibraryUnload(Call& call, CUlibrary library) {
     if (handle == 0) continue;
     call.hints.no_context = true;
     const CUresult unloaded = remote::cuLibraryUnload(call, handle_of<CUlibrary>(handle));
-    if (status == CUDA_SUCCESS) status = unloaded;
+    // Another server that is lost has nothing left to unload.
+    if (status == CUDA_SUCCESS && (unloaded != kLinkLost || current_server(call).session->lost())) status = unloaded;
   }
   return status;
 }

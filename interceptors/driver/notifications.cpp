@@ -51,10 +51,16 @@ void add_entries(std::string_view lines) {
   for (; log.bytes + kLogCut.size() >= kLogBytes; log.entries.pop_front()) log.bytes -= log.entries.front().size();
 }
 
+// A lost server must not hide the logs of the rest.
+bool is_lost_among_others(const Call& call, const Server& server) {
+  return server.session->lost() && call.client.servers.size() > 1;
+}
+
 CUresult fetch_logs(Call& call) {
   const auto one_at_a_time = call.lock_lifecycle();
   std::string lines(kLogBytes, '\0');
   for (Server& server : call.client.servers) {
+    if (is_lost_among_others(call, server)) continue;
     // A failed context must not hide the log that explains it.
     const Call::Hints there{.server = &server, .no_context = true};
     const auto [entry, first] = reports().fetched.try_emplace(&server);
@@ -134,7 +140,9 @@ CUresult cuLogsRegisterCallback(Call& call, CUlogsCallback callbackFunc, void* u
                                 CUlogsCallbackHandle* callback_out) {
   FARGPU_TRY(begin_without_init(call));
   if (callbackFunc == nullptr) return CUDA_ERROR_INVALID_VALUE;
-  for (Server& server : call.client.servers) FARGPU_TRY(watch_once(call, &server, server, protocol::WatchDriverLog{}));
+  for (Server& server : call.client.servers) {
+    if (!is_lost_among_others(call, server)) FARGPU_TRY(watch_once(call, &server, server, protocol::WatchDriverLog{}));
+  }
   const HandleId handle = call.client.new_handle();
   const auto body = [=](CUlogLevel level, std::string_view entry) {
     std::string own(entry);

@@ -1,5 +1,6 @@
 // Streams, and the host functions in them.
 #include "client_lib/graphs.h"
+#include "client_lib/signals.h"
 #include "client_lib/waits.h"
 #include "driver_calls.h"
 #include "interceptors/driver/capture.h"
@@ -79,13 +80,15 @@ CUresult cuStreamSynchronize(Call& call, CUstream hStream) {
 CUresult cuStreamQuery(Call& call, CUstream hStream) {
   Stream* stream = nullptr;
   FARGPU_TRY(call.find(hStream, stream));
-  if (stream->has_completed(stream->newest()) && stream->context->server().captures.empty()) return CUDA_SUCCESS;
+  if (stream->has_completed(stream->newest()) && stream->context->server().captures.empty()) {
+    return report_cut_copy(*stream->context);
+  }
   const StreamRef kept = stream->shared_from_this();
   const Ticket ticket = call.client.ticket;
   call.hints.adds_no_work = true;
   FARGPU_TRY(remote::cuStreamQuery(call, hStream));
   stream->complete(ticket);
-  return CUDA_SUCCESS;
+  return report_cut_copy(*stream->context);
 }
 
 CUresult cuLaunchHostFunc(Call& call, CUstream hStream, CUhostFn fn, void* userData) {

@@ -2,6 +2,7 @@
 #include <cuda.h>
 #include <unistd.h>
 
+#include <cstdint>
 #include <string>
 
 #include "tests/cases/case.h"
@@ -33,7 +34,8 @@ void copy_between(const Side& target, const Side& source, cudaStream_t stream, s
 }
 
 // Device 0's stream stands still, and device 1 has work that depends on it in each way, when `fail` runs.
-void depend_on_a_failure(void (*stall)(const Side&), void (*fail)()) {
+// `wait` returns the first result that is not cudaErrorNotReady.
+void depend_on_a_failure(void (*stall)(const Side&), void (*fail)(), cudaError_t (*wait)(cudaStream_t) = nullptr) {
   const Side doomed(0);
   cudaEvent_t event = make_event();
   const Side survivor(1);
@@ -51,14 +53,22 @@ void depend_on_a_failure(void (*stall)(const Side&), void (*fail)()) {
   copy_between(doomed, survivor, others[1]);
   fail();
 
-  int errors = 0;
-  while (errors < 10 && cudaDeviceSynchronize() != cudaSuccess) ++errors;
-  CHECK_EQ(errors, 1);
+  if (wait != nullptr) {
+    CHECK_EQ(wait(others[0]), cudaErrorDevicesUnavailable);
+    cudaDeviceSynchronize();  // The other copy may have been cut since.
+  } else {
+    int errors = 0;
+    while (errors < 10 && cudaDeviceSynchronize() != cudaSuccess) ++errors;
+    CHECK_EQ(errors, 1);
+  }
   store_late(survivor.words, 5, 0, survivor.stream);
   OK(cudaStreamSynchronize(survivor.stream));
   CHECK_EQ(read_word(survivor.words), 5);
   std::printf("the other device gives %d\n", cudaStreamSynchronize(doomed.stream));
 }
+
+void stall_for_good(const Side& side) { Gate gate(side.stream); }
+void await_the_kill() { announce_and_await("queued", "cue"); }
 
 }  // namespace
 
@@ -86,7 +96,69 @@ CASE(copy_both_ways) {
 }
 
 CASE(outlive_a_server) {
-  depend_on_a_failure([](const Side& side) { Gate gate(side.stream); }, [] { announce_and_await("queued", "cue"); });
+  depend_on_a_failure(stall_for_good, await_the_kill);
+  CUlogIterator end = 0;
+  OK(cuLogsCurrent(&end, 0));
+}
+
+CASE(outlive_a_server_by_polling_a_stream) {
+  depend_on_a_failure(stall_for_good, await_the_kill, [](cudaStream_t stream) {
+    cudaError_t status = cudaSuccess;
+    while ((status = cudaStreamQuery(stream)) == cudaErrorNotReady) usleep(1000);
+    return status;
+  });
+}
+
+// The free waits for the device, and has no error of its own to give.
+CASE(outlive_a_server_by_polling_an_event_after_a_free) {
+  depend_on_a_failure(stall_for_good, await_the_kill, [](cudaStream_t stream) {
+    cudaEvent_t event = make_event();
+    void* block = nullptr;
+    OK(cudaEventRecord(event, stream));
+    OK(cudaMallocHost(&block, 1));
+    OK(cudaFreeHost(block));
+    cudaError_t status = cudaSuccess;
+    while ((status = cudaEventQuery(event)) == cudaErrorNotReady) usleep(1000);
+    return status;
+  });
+}
+
+// Device 0 waits for device 1, and its link breaks before its gate can be opened.
+CASE(work_beside_a_broken_link) {
+  const Side cut_off(0), sound(1);
+  Gate gate(sound.stream);
+  cudaEvent_t event = make_event();
+  OK(cudaEventRecord(event, sound.stream));
+  OK(cudaStreamWaitEvent(cut_off.stream, event));
+  announce_and_await("queued", "cue");
+  gate.open();
+  for (int value = 1; value <= 5; ++value) {
+    store_late(sound.words, value, 1, sound.stream);
+    OK(cudaStreamSynchronize(sound.stream));
+    CHECK_EQ(read_word(sound.words), value);
+  }
+  announce_and_await("went on", "end");
+}
+
+CASE(use_a_pool_in_another_servers_stream) {
+  const Side owner(0), user(1);
+  cudaMemPool_t pool = nullptr;
+  int* block = nullptr;
+  const auto used = [&] {
+    uint64_t bytes = 0;
+    OK(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrUsedMemCurrent, &bytes));
+    return bytes;
+  };
+  OK(cudaDeviceGetDefaultMemPool(&pool, 0));
+  OK(cudaMallocFromPoolAsync(reinterpret_cast<void**>(&block), 4, pool, user.stream));
+  CHECK(used() != 0);
+  store_late(user.words, 9, 20, user.stream);
+  OK(cudaMemcpyAsync(block, user.words, 4, cudaMemcpyDefault, user.stream));
+  OK(cudaMemcpyAsync(user.words + 1, block, 4, cudaMemcpyDefault, user.stream));
+  OK(cudaFreeAsync(block, user.stream));
+  OK(cudaStreamSynchronize(user.stream));
+  CHECK_EQ(read_word(user.words + 1), 9);
+  CHECK_EQ(used(), 0);
 }
 
 CASE(outlive_a_fault) {
@@ -113,7 +185,9 @@ CASE(export_to_a_file) {
   store_late(word, 17, 0);
   OK(cudaDeviceSynchronize());
   cudaIpcMemHandle_t handle{};
+  cudaIpcMemHandle_t again{};
   OK(cudaIpcGetMemHandle(&handle, word));
+  OK(cudaIpcGetMemHandle(&again, word));
   std::FILE* file = std::fopen(in_folder("handle").c_str(), "w");
   std::fwrite(&handle, sizeof handle, 1, file);
   std::fclose(file);

@@ -73,13 +73,47 @@ TEST_F(Servers, ReturnNothingButNoticesToTheClient) {
 }
 
 TEST_F(Servers, OneThatDiesFailsOnlyItsOwnDevices) {
-  Process client(server_scene("outlive_a_server"), client_of(list_of(first_, second_), {{"FOLDER", folder_.path()}}));
-  ASSERT_TRUE(client.prints("queued")) << client.out() << client.err();
-  for (const pid_t worker : first_.workers()) ::kill(worker, SIGKILL);
-  folder_.write("cue", "");
-  const Outcome outcome = client.wait();
-  EXPECT_EQ(outcome.out, "queued\nthe other device gives 46\npassed\n") << outcome.err;
-  EXPECT_THAT(outcome.err, AllOf(HasSubstr("lost the connection"), HasSubstr("for device 1 was cut short")));
+  for (const char* name : {"outlive_a_server", "outlive_a_server_by_polling_a_stream",
+                           "outlive_a_server_by_polling_an_event_after_a_free"}) {
+    const TempFolder folder;
+    Process client(server_scene(name), client_of(list_of(first_, second_), {{"FOLDER", folder.path()}}));
+    ASSERT_TRUE(client.prints("queued")) << client.out() << client.err();
+    for (const pid_t worker : first_.workers()) ::kill(worker, SIGKILL);
+    folder.write("cue", "");
+    const Outcome outcome = client.wait();
+    EXPECT_EQ(outcome.out, "queued\nthe other device gives 46\npassed\n") << name << outcome.err;
+    EXPECT_THAT(outcome.err, AllOf(HasSubstr("lost the connection"), HasSubstr("for device 1 was cut short")));
+  }
+}
+
+// The client gives a closed link up after a short time, which a loaded machine may miss. One that waits always does.
+TEST_F(Servers, ALinkThatIsBeingResumedHoldsUpNoOtherServer) {
+  const Relay counter(first_.address());
+  play("list_devices", client_of(to_string(counter.address())));
+  const auto goes_on_during_the_outage = [&] {
+    const TempFolder folder;
+    Relay relay(first_.address(), {.most_connections = counter.connections()});
+    Process client(server_scene("work_beside_a_broken_link"),
+                   client_of(list_of(relay, second_), {{"FOLDER", folder.path()}}));
+    EXPECT_TRUE(client.prints("queued")) << client.out() << client.err();
+    relay.cut();
+    folder.write("cue", "");
+    return client.prints("went on") && client.err().empty();
+  };
+  EXPECT_TRUE(eventually(goes_on_during_the_outage));
+}
+
+TEST_F(Servers, APoolServesAStreamOfAnotherServer) {
+  const Outcome outcome =
+      run(server_scene("use_a_pool_in_another_servers_stream"), client_of(list_of(first_, second_)));
+  EXPECT_EQ(outcome.out + outcome.err, "passed\n");
+}
+
+TEST_F(Servers, ArraysTakeAPathToo) {
+  const Outcome outcome = run({built("tests/bin/cases"), "an_array_is_copied_to_another_device"},
+                              client_of(list_of(first_, second_), {{"FARGPU_REPORT", "1"}}));
+  EXPECT_EQ(outcome.out, "passed\n") << outcome.err;
+  EXPECT_EQ(reported(outcome.err, "bytes between servers"), 300U * 200 * 4);
 }
 
 TEST_F(Servers, AFaultHoldsUpNoOtherServer) {
@@ -180,6 +214,15 @@ TEST_F(Sharing, AHandleWorksOnlyOnItsServerAndWhileItsExporterLives) {
   exporter.wait();
   ASSERT_TRUE(eventually([&] { return first_.workers().empty(); }));
   expect_refused(run(server_scene("import_from_a_file"), on(first_)));
+}
+
+TEST_F(Sharing, TheWorkersMayNumberTheGpuDifferently) {
+  const TestDaemon daemon({"--emulate=2"});
+  const std::string address = to_string(daemon.address());
+  Process exporter(server_scene("export_to_a_file"), client_of(address + "/1", {{"FOLDER", folder_.path()}}));
+  ASSERT_TRUE(exporter.prints("exported")) << exporter.err();
+  EXPECT_EQ(run(server_scene("import_from_a_file"), on(daemon, {{"CUDA_VISIBLE_DEVICES", "1"}})).out,
+            "status 0, word 17\npassed\n");
 }
 
 TEST_F(Sharing, AnotherTenantOfTheServerIsRefused) {
