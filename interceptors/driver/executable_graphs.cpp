@@ -53,8 +53,13 @@ CUresult cuGraphInstantiateWithFlags(Call& call, CUgraphExec* phGraphExec, CUgra
 
 CUresult cuGraphExecUpdate(Call& call, CUgraphExec hGraphExec, CUgraph hGraph,
                            CUgraphExecUpdateResultInfo* resultInfo) {
-  ++GraphRecords::instance().reshapings;
-  return remote::cuGraphExecUpdate(call, executable_on_wire(hGraphExec), hGraph, resultInfo);
+  GraphRecords& records = GraphRecords::instance();
+  ++records.reshapings;
+  // It adds and destroys host nodes beside other threads' calls, so none of those may have the worker walk the graphs.
+  ++records.unsent_nodes;
+  const CUresult status = remote::cuGraphExecUpdate(call, executable_on_wire(hGraphExec), hGraph, resultInfo);
+  --records.unsent_nodes;
+  return status;
 }
 
 // CUDA 10's and 11's form.

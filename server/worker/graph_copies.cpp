@@ -242,8 +242,11 @@ class TwinNodes {
     Nodes after{site.anchor};
     const auto neighbours =
         move == kEmptyTarget ? driver_.cuGraphNodeGetDependentNodes : driver_.cuGraphNodeGetDependencies;
+    // Without room for the edges' data, the driver refuses to list an edge from a kernel's other ports.
+    std::vector<CUgraphEdgeData> edges;
     FARGPU_TRY(list_nodes(move == kEmptyTarget ? after : before, [&](CUgraphNode* all, size_t* count) {
-      return neighbours(site.anchor, all, nullptr, count);
+      edges.resize(*count);
+      return neighbours(site.anchor, all, all != nullptr ? edges.data() : nullptr, count);
     }));
     FARGPU_TRY(driver_.cuGraphAddHostNode(&added.node, site.graph, before.empty() ? nullptr : before.data(),
                                           before.size(), &parameters));
