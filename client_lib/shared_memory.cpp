@@ -1,5 +1,7 @@
 #include "client_lib/shared_memory.h"
 
+#include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "client_lib/mirror.h"
@@ -12,6 +14,9 @@ namespace fargpu::client {
 namespace {
 
 using namespace protocol;
+
+// A larger parameter is a table that the program may have filled only in part, as PyTorch's of 400 bytes to 4 KiB are.
+constexpr size_t kLargestWholeParameter = 256;
 
 // A block on one server.
 struct Presence {
@@ -26,6 +31,7 @@ struct SharedBlock {
   Context* home = nullptr;  // Of managed memory.
   bool read_only = false;
   std::map<Server*, Presence> presences;
+  bool passed_over = false;  // Its address was taken for a leftover.
 
   uint64_t base() const { return address_of(bytes.data()); }
 };
@@ -125,6 +131,27 @@ CUresult place_block(Call& call, Context& context, uint64_t address, bool movabl
   return CUDA_SUCCESS;
 }
 
+template <class Visit>
+void for_each_candidate(Bytes data, const Visit& visit) {
+  if (unshared_end.load(std::memory_order_relaxed) == 0) return;
+  for (size_t offset = 0; offset + sizeof(uint64_t) <= data.size(); offset += sizeof(uint64_t)) {
+    uint64_t word = 0;
+    std::memcpy(&word, &data[offset], sizeof word);
+    if (may_be_unshared(word)) visit(offset, word);
+  }
+}
+
+// The unused part of a table holds what was on the stack, such as the address of the last copy's buffer. To share a
+// large buffer for that would have each later batch compare it, and turn its copies into differences.
+bool is_leftover(const Function& function, size_t offset, const SharedBlock& block) {
+  if (block.bytes.size() <= ReplicaSet::kSmall || block.presences.contains(&function.context->server())) return false;
+  const std::shared_ptr<HostBlock> pinned = block.pinned.lock();
+  return pinned && !pinned->passages.empty() &&
+         std::ranges::any_of(function.parameters, [&](const ParameterFacts& parameter) {
+           return parameter.size > kLargestWholeParameter && offset - parameter.offset < parameter.size;
+         });
+}
+
 // The driver unpins memory only with a context current.
 Route route_on(const Client& client, Server& server) {
   for (const auto& [handle, context] : client.contexts) {
@@ -176,12 +203,17 @@ CUresult share_with_device(Call& call, Context& context, uint64_t address) {
 }
 
 void share_addresses_in(Call& call, Context& context, Bytes data) {
-  if (unshared_end.load(std::memory_order_relaxed) == 0) return;
-  for (size_t offset = 0; offset + sizeof(uint64_t) <= data.size(); offset += sizeof(uint64_t)) {
-    uint64_t word = 0;
-    std::memcpy(&word, &data[offset], sizeof word);
-    if (may_be_unshared(word)) share_with_device(call, context, word);
-  }
+  for_each_candidate(data, [&](size_t /*offset*/, uint64_t word) { share_with_device(call, context, word); });
+}
+
+void share_parameters(Call& call, const Function& function, Bytes parameters) {
+  for_each_candidate(parameters, [&](size_t offset, uint64_t word) {
+    if (SharedBlock* block = shared_block_at(word); block != nullptr && is_leftover(function, offset, *block)) {
+      block->passed_over = true;
+    } else {
+      share_with_device(call, *function.context, word);
+    }
+  });
 }
 
 CUresult device_address_of(Call& call, Context& context, uint64_t address, CUdeviceptr& on_device) {
@@ -314,7 +346,14 @@ void explain_illegal_address(const Server& server) {
   for (const auto& [base, block] : block_directory().blocks) {
     const std::shared_ptr<HostBlock> pinned = block.pinned.lock();
     const auto here = [&](const auto& entry) { return entry.first == &server; };
-    if (!pinned || !pinned->users.empty() || std::ranges::any_of(block.presences, here)) continue;
+    if (!pinned || std::ranges::any_of(block.presences, here)) continue;
+    if (block.passed_over) {
+      return log(
+          "a kernel used an illegal address; if it is the pinned memory at {:#x}, which had only served copies, call "
+          "cudaHostGetDevicePointer on it first, or set FARGPU_SHARE_ALL_PINNED=yes",
+          base);
+    }
+    if (!pinned->users.empty()) continue;
     return log(
         "a kernel used an illegal address; if it is pinned memory such as {:#x}, whose address was never seen "
         "on its way to the GPU, set FARGPU_SHARE_ALL_PINNED=yes",

@@ -19,8 +19,10 @@ void report_shared_memory(Device& device);
 // Lets the context's GPU reach the block that holds `address`, at that same address. It does nothing for any other
 // address. Both may wait, the first time that they meet a block.
 CUresult share_with_device(Call& call, Context& context, uint64_t address);
-// The same for each aligned word of a kernel's parameters or the like. A failure is only logged.
+// The same for each aligned word of some data. A failure is only logged.
 void share_addresses_in(Call& call, Context& context, Bytes data);
+// The same for a kernel's parameter block, less the addresses that look like leftovers of the stack.
+void share_parameters(Call& call, const Function& function, Bytes parameters);
 // As share_with_device(), but registered memory may get another address.
 CUresult device_address_of(Call& call, Context& context, uint64_t address, CUdeviceptr& on_device);
 

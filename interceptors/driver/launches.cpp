@@ -152,7 +152,7 @@ CUresult launch(Call& call, const CUlaunchConfig& config, CUfunction handle, voi
   const size_t attribute_bytes = tail.size();
   FARGPU_TRY(put_kernel_parameters(*function, parameters, extra, tail));
   const uint64_t waits_before_sharing = call.waits();
-  share_addresses_in(call, *function->context, tail.bytes().subspan(attribute_bytes));
+  share_parameters(call, *function, tail.bytes().subspan(attribute_bytes));
   if (call.waits() != waits_before_sharing) FARGPU_TRY(call.find(config.hStream, stream));
   const Launch message{function->handle,
                        stream->handle,

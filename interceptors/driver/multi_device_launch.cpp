@@ -29,7 +29,7 @@ CUresult cuLaunchCooperativeKernelMultiDevice(Call& call, CUDA_LAUNCH_PARAMS* la
     FARGPU_TRY(describe_function(call, *function));
     Buffer block;
     FARGPU_TRY(put_kernel_parameters(*function, parameters, nullptr, block));
-    share_addresses_in(call, *stream->context, block.bytes());
+    share_parameters(call, *function, block.bytes());
     launches.put(Launch{function->handle, stream->handle, {gx, gy, gz}, {bx, by, bz}, shared, 0, Launch::kCooperative});
     launches.put_sized(block.bytes());
   }

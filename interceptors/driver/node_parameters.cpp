@@ -177,7 +177,7 @@ class NodeWriter {
     settings_ = hash_settings(*function);
     kernel.func = handle_of<CUfunction>(function->handle);
     FARGPU_TRY(put_kernel_parameters(*function, kernel.kernelParams, kernel.extra, pointed_));
-    share_addresses_in(call_, *function->context, pointed_.bytes());
+    share_parameters(call_, *function, pointed_.bytes());
     return CUDA_SUCCESS;
   }
 

@@ -54,7 +54,8 @@ CUresult submit_words(Call& call, CUstream handle, std::span<const StreamWord> w
     plain = plain && word.size != 0 && word.address % word.size == 0 && client.memory.trusts(word.address, word.size) &&
             word.flags <= (word.waits ? unsigned{CU_STREAM_WAIT_VALUE_NOR} : 0U);
     waits |= word.waits;
-    if (const Allocation* allocation = client.memory.find(word.address); allocation != nullptr && allocation->host) {
+    const Allocation* allocation = client.memory.find(word.address);
+    if (allocation != nullptr && (allocation->host || is_moved_replica(word.address))) {
       (word.waits ? waits_on_host : writes_to_host) = true;
       FARGPU_TRY(share_with_device(call, *stream->context, word.address));
     }

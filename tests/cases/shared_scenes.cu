@@ -11,6 +11,11 @@ constexpr size_t kSceneWords = 1 << 20;
 
 __global__ void store_behind(int** pointers) { **pointers = 5; }
 
+struct PointerTable {
+  int* slots[100];
+};
+__global__ void count_in_first(PointerTable table) { ++*table.slots[0]; }
+
 }  // namespace
 
 // As a framework's data loader does: it fills pinned memory, asks what it is, and copies from it.
@@ -24,6 +29,31 @@ CASE(steps_beside_pinned_memory) {
     OK(cudaMemcpyAsync(device, host, 4, kUp));
     add(device, 1, 1);
     CHECK_EQ(read_word(device), host[0] + 1);
+  }
+}
+
+// A slot that the kernel does not use still holds the address of a copy's buffer.
+CASE(steps_with_a_leftover_address) {
+  int* device = on_device(1);
+  int* host = pinned(kSceneWords);
+  OK(cudaMemcpy(on_device(kSceneWords), host, kSceneWords * sizeof(int), kUp));
+  for (int step = 1; step <= std::atoi(std::getenv("STEPS")); ++step) {
+    std::memset(host, step, kSceneWords * sizeof(int));
+    count_in_first<<<1, 1>>>({{device, host}});
+    CHECK_EQ(read_word(device), step);
+  }
+}
+
+// Three large blocks: one never copied, one announced, and one whose address looks like a leftover.
+CASE(touch_pinned_memory_through_a_table) {
+  int* blocks[] = {pinned(kSceneWords), pinned(kSceneWords), pinned(kSceneWords)};
+  int* device = on_device(kSceneWords);
+  for (int* block : {blocks[1], blocks[2]}) OK(cudaMemcpy(device, block, kSceneWords * sizeof(int), kUp));
+  OK(cudaHostGetDevicePointer(&blocks[1], blocks[1], 0));
+  for (int* block : blocks) {
+    count_in_first<<<1, 1>>>({{block}});
+    const cudaError_t status = cudaDeviceSynchronize();
+    std::printf("%s %d\n", cudaGetErrorName(status), *block);
   }
 }
 

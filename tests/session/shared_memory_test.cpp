@@ -40,6 +40,17 @@ TEST(SharedMemory, PinnedMemoryThatNoKernelTouchesCausesNoTraffic) {
   EXPECT_THAT(more.report, testing::Not(testing::HasSubstr("shared memory:")));
 }
 
+TEST(SharedMemory, ALeftoverAddressInATableSharesNoBuffer) {
+  const SceneTraffic traffic = traffic_of_scene("steps_with_a_leftover_address", 3);
+  EXPECT_LT(traffic.up, 5 * kMiB);
+  EXPECT_THAT(traffic.report, testing::Not(testing::HasSubstr("shared memory:")));
+
+  const TestDaemon daemon;
+  const Outcome touched = play("touch_pinned_memory_through_a_table", client_of(to_string(daemon.address())));
+  EXPECT_EQ(touched.out, "cudaSuccess 1\ncudaSuccess 1\ncudaErrorIllegalAddress 0\npassed\n");
+  EXPECT_THAT(touched.err, testing::HasSubstr("call cudaHostGetDevicePointer on it first"));
+}
+
 TEST(SharedMemory, OnlyChangesTravelAndTheyAddNoRoundTrip) {
   const SceneTraffic few = traffic_of_scene("steps_on_a_word_of_managed_memory", 2);
   const SceneTraffic more = traffic_of_scene("steps_on_a_word_of_managed_memory", 12);
