@@ -1,8 +1,7 @@
 fargpu_library(fargpu_common
-  SOURCES error.cpp input.cpp log.cpp mapping.cpp poller.cpp server_list.cpp settings.cpp site_settings.cpp
-          duration.cpp lease_settings.cpp spawn.cpp text.cpp thread.cpp
+  SOURCES duration.cpp error.cpp fixed_mapping.cpp input.cpp lease_settings.cpp log.cpp mapping.cpp poller.cpp
+          reservation.cpp server_list.cpp settings.cpp site_settings.cpp spawn.cpp text.cpp thread.cpp
   USES Threads::Threads ${CMAKE_DL_LIBS})
-target_sources(fargpu_common PRIVATE fixed_mapping.cpp)
 target_include_directories(fargpu_common SYSTEM PUBLIC ${FMT_INCLUDE_DIR})
 target_compile_definitions(fargpu_common PUBLIC FARGPU_VERSION="${PROJECT_VERSION}")
 
@@ -11,4 +10,3 @@ fargpu_library(fargpu_command_line SOURCES command_line.cpp USES fargpu_common C
 target_compile_options(fargpu_command_line PRIVATE -O0)
 # It must be the first to include fmt.
 set_source_files_properties(text.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-target_sources(fargpu_common PRIVATE reservation.cpp)

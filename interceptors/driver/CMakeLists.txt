@@ -1,12 +1,8 @@
 set_source_files_properties(${DRIVER_GENERATED}/driver_exports.cpp PROPERTIES GENERATED ON)
 add_library(fargpu_driver OBJECT
-  capture.cpp contexts.cpp copies.cpp devices.cpp entry.cpp events.cpp functions.cpp host_memory.cpp launches.cpp
-  memory.cpp memsets.cpp modules.cpp pointers.cpp probe.cpp report.cpp streams.cpp virtual_memory.cpp
-  ${DRIVER_GENERATED}/driver_exports.cpp)
+  arrays.cpp capture.cpp contexts.cpp copies.cpp devices.cpp entry.cpp events.cpp executable_graphs.cpp functions.cpp
+  graph_extras.cpp graph_nodes.cpp green_contexts.cpp host_memory.cpp host_pools.cpp launch_queries.cpp launches.cpp
+  linker.cpp managed_memory.cpp memory.cpp memsets.cpp modules.cpp multi_device_launch.cpp node_parameters.cpp
+  notifications.cpp pointers.cpp prepared_launches.cpp probe.cpp report.cpp sharing.cpp stream_values.cpp streams.cpp
+  virtual_memory.cpp ${DRIVER_GENERATED}/driver_exports.cpp)
 target_link_libraries(fargpu_driver PUBLIC fargpu_client)
-target_sources(fargpu_driver PRIVATE executable_graphs.cpp graph_extras.cpp graph_nodes.cpp launch_queries.cpp
-  multi_device_launch.cpp node_parameters.cpp stream_values.cpp)
-target_sources(fargpu_driver PRIVATE linker.cpp)
-target_sources(fargpu_driver PRIVATE arrays.cpp green_contexts.cpp notifications.cpp prepared_launches.cpp)
-target_sources(fargpu_driver PRIVATE host_pools.cpp managed_memory.cpp)
-target_sources(fargpu_driver PRIVATE sharing.cpp)

@@ -1,8 +1,6 @@
 # libcudart, on the driver API alone. Whoever links these objects supplies the driver and the symbol versions.
-set(sources context.cpp copy.cpp device.cpp entry_points.cpp errors.cpp fat_binary.cpp graph.cpp launch.cpp memory.cpp
-  memset.cpp registry.cpp symbols.cpp)
-list(APPEND sources array.cpp array_copy.cpp texture.cpp)
-list(APPEND sources sharing.cpp)
+set(sources array.cpp array_copy.cpp context.cpp copy.cpp device.cpp entry_points.cpp errors.cpp fat_binary.cpp
+  graph.cpp launch.cpp memory.cpp memset.cpp registry.cpp sharing.cpp symbols.cpp texture.cpp)
 
 find_file(CUDART_LIBRARY libcudart.so.13 PATHS ${CUDA_ROOT} PATH_SUFFIXES lib64 lib NO_DEFAULT_PATH REQUIRED)
 set(generator ${PROJECT_SOURCE_DIR}/protocol/generator)
@@ -17,12 +15,11 @@ add_custom_command(
   COMMENT "Generating the runtime's remaining entry points"
   VERBATIM)
 
-add_library(fargpu_runtime OBJECT ${sources} ${exports})
+add_library(fargpu_runtime OBJECT ${sources} driver_version.cpp ${exports})
 target_link_libraries(fargpu_runtime PUBLIC fargpu_common cuda_headers)
 # A deprecated runtime function is served by its deprecated twin.
 target_compile_options(fargpu_runtime PRIVATE -Wno-deprecated-declarations)
 # A C caller may pass any number as an enum.
 target_compile_options(fargpu_runtime PRIVATE -fno-sanitize=enum)
 
-target_sources(fargpu_runtime PRIVATE driver_version.cpp)
 add_subdirectory(cuda12)

@@ -1,10 +1,8 @@
 # The whole product, as real processes.
 fargpu_test(session_test
-  SOURCES cases_test.cpp client.cpp failures_test.cpp hostile_client_test.cpp settings_test.cpp traffic_test.cpp
+  SOURCES cases_test.cpp client.cpp failures_test.cpp frameworks_test.cpp graphs_test.cpp hostile_client_test.cpp
+          link_test.cpp settings_test.cpp shared_memory_test.cpp traffic_test.cpp
   USES fargpu_test_support fargpu_client_admission fargpu_protocol)
-target_sources(session_test PRIVATE frameworks_test.cpp link_test.cpp)
-target_sources(session_test PRIVATE shared_memory_test.cpp)
-target_sources(session_test PRIVATE graphs_test.cpp)
 add_dependencies(session_test case_programs fargpud fargpu_emulator fargpu_tool fargpu_worker)
 
 add_executable(random_programs model/main.cpp model/plan.cpp)
