@@ -11,6 +11,19 @@ function(fargpu_library name)
   target_link_libraries(${name} PUBLIC ${arg_USES})
 endfunction()
 
+# fargpu_cuda_helper(NAME OUTPUT_NAME file SOURCES ... [USES ...]): a program in lib/fargpu that a command starts, and
+# that reaches GPUs through fargpu's own driver library.
+function(fargpu_cuda_helper name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "OUTPUT_NAME" "SOURCES;USES")
+  add_executable(${name} ${arg_SOURCES})
+  target_link_libraries(${name} PRIVATE ${arg_USES} fargpu_protocol fargpu_shim_library)
+  # An RPATH, unlike a RUNPATH, comes before any NVIDIA driver in LD_LIBRARY_PATH.
+  target_link_options(${name} PRIVATE LINKER:--disable-new-dtags)
+  set_target_properties(${name} PROPERTIES
+    OUTPUT_NAME ${arg_OUTPUT_NAME}
+    RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/fargpu)
+endfunction()
+
 # fargpu_test(NAME SOURCES ... [USES ...] [LABEL label]): a GoogleTest program.
 # The default label, core, marks the suites that also run under the sanitizers.
 function(fargpu_test name)

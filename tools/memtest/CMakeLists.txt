@@ -9,10 +9,7 @@ add_custom_command(
   DEPENDS kernels.cu pattern.h
   VERBATIM)
 
-add_executable(fargpu_memtest bench.cpp main.cpp options.cpp patterns.cpp ${kernels})
+fargpu_cuda_helper(fargpu_memtest OUTPUT_NAME fargpu-memtest
+  SOURCES bench.cpp main.cpp options.cpp patterns.cpp ${kernels}
+  USES fargpu_command_line fargpu_output)
 target_include_directories(fargpu_memtest PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(fargpu_memtest PRIVATE fargpu_command_line fargpu_output fargpu_protocol fargpu_shim_library)
-target_link_options(fargpu_memtest PRIVATE LINKER:--disable-new-dtags)
-set_target_properties(fargpu_memtest PROPERTIES
-  OUTPUT_NAME fargpu-memtest
-  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/fargpu)
