@@ -4,8 +4,8 @@
 #include <unistd.h>
 
 #include <cstdlib>
-#include <sstream>
 
+#include "common/split.h"
 #include "common/text.h"
 #include "server/library_path.h"
 
@@ -20,8 +20,7 @@ std::string variable(const char* name) {
 // Links are not followed: a virtual environment's python is a link out of it.
 std::string folder_of(const std::string& program) {
   if (const size_t slash = program.rfind('/'); slash != std::string::npos) return program.substr(0, slash);
-  std::istringstream path(variable("PATH"));
-  for (std::string folder; std::getline(path, folder, ':');) {
+  for (const std::string& folder : split(variable("PATH"), ':')) {
     if (::access(text("{}/{}", folder, program).c_str(), X_OK) == 0) return folder;
   }
   return {};

@@ -32,7 +32,7 @@ constexpr const char* kRoomForThreadLocals = "glibc.rtld.optional_static_tls=409
 using Entries = std::vector<std::string>;
 
 // Keeps empty entries, which in a search path stand for the current folder.
-Entries split(const PathList& list, std::string_view value) {
+Entries loader_entries(const PathList& list, std::string_view value) {
   Entries entries;
   for (size_t start = 0; !value.empty() && start <= value.size();) {
     const size_t end = std::min(value.find_first_of(list.separators, start), value.size());
@@ -50,7 +50,7 @@ std::string joined(const Entries& entries) {
 
 Entries entries_in(const PathList& list) {
   const char* value = std::getenv(list.name);
-  return split(list, value == nullptr ? "" : value);
+  return loader_entries(list, value == nullptr ? "" : value);
 }
 
 void export_first(const PathList& list, const std::string& first, Entries rest) {
@@ -88,7 +88,7 @@ void export_loader_paths() {
 void remove_loader_paths(Variables& environment) {
   for (const char* name : {kPreload.name, kAudit.name, "TRITON_LIBCUDA_PATH"}) environment.erase(name);
   // The other folders stay: in a container, they are how the driver is found.
-  Entries folders = split(kLibraryPath, environment[kLibraryPath.name]);
+  Entries folders = loader_entries(kLibraryPath, environment[kLibraryPath.name]);
   std::erase_if(folders, [](const std::string& folder) {
     return ::access(text("{}/{}", folder.empty() ? "." : folder, kShim).c_str(), F_OK) == 0;
   });

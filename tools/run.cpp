@@ -7,6 +7,7 @@
 #include "common/error.h"
 #include "common/lease_settings.h"
 #include "common/log.h"
+#include "common/split.h"
 #include "protocol/admission/digest.h"
 #include "tools/commands.h"
 #include "tools/library_folders.h"
@@ -44,10 +45,9 @@ void export_lease_options(const Arguments& arguments) {
 bool is_absent_from_path(const std::string& name) {
   const char* path = std::getenv("PATH");
   if (path == nullptr || name.find('/') != std::string::npos) return false;
-  const std::string folders = text("{}:", path);
-  for (size_t start = 0, end = 0; (end = folders.find(':', start)) != std::string::npos; start = end + 1) {
-    const std::string folder = end == start ? "." : folders.substr(start, end - start);
-    if (::access(text("{}/{}", folder, name).c_str(), F_OK) == 0) return false;
+  // An empty entry, even the last, is the working folder.
+  for (const std::string& folder : split(text("{}:", path), ':')) {
+    if (::access(text("{}/{}", folder.empty() ? "." : folder, name).c_str(), F_OK) == 0) return false;
   }
   return true;
 }

@@ -13,6 +13,7 @@
 #include "common/fd.h"
 #include "common/input.h"
 #include "common/spawn.h"
+#include "common/split.h"
 
 namespace fargpu::tools {
 namespace {
@@ -28,16 +29,6 @@ site.addpackage = site.execsitecustomize = site.execusercustomize = lambda *_: N
 site.main()
 sys.stdout.buffer.write(b"\0".join(map(os.fsencode, sys.path)))
 )";
-
-std::vector<std::string> split_at(std::string_view list, char separator) {
-  std::vector<std::string> entries;
-  for (size_t start = 0; start < list.size();) {
-    const size_t end = std::min(list.find(separator, start), list.size());
-    entries.emplace_back(list.substr(start, end - start));
-    start = end + 1;
-  }
-  return entries;
-}
 
 std::string output_of(const std::vector<std::string>& command) {
   std::array<int, 2> ends{};
@@ -97,11 +88,9 @@ std::vector<std::string> distribution_files(const fs::path& site, const std::str
 
 }  // namespace
 
-std::vector<std::string> split_path(std::string_view list) { return split_at(list, ':'); }
-
 std::string find_program(const std::string& name) {
   if (name.find('/') != std::string::npos) return name;
-  for (const std::string& folder : split_path(own_environment()["PATH"])) {
+  for (const std::string& folder : split(own_environment()["PATH"], ':')) {
     const fs::path path = fs::path(folder) / name;
     std::error_code ignored;
     if (fs::is_regular_file(path, ignored) && ::access(path.c_str(), X_OK) == 0) return path;
@@ -110,7 +99,7 @@ std::string find_program(const std::string& name) {
 }
 
 std::vector<std::string> find_package(const std::string& name, const std::string& python) {
-  for (const std::string& site : split_at(output_of({python, "-S", "-c", kPrintSearchPath}), '\0')) {
+  for (const std::string& site : split(output_of({python, "-S", "-c", kPrintSearchPath}), '\0')) {
     if (std::vector<std::string> files = distribution_files(site, name); !files.empty()) return files;
   }
   return {};
@@ -128,7 +117,7 @@ std::vector<std::string> files_in(const std::string& folder) {
 // A line is "\tNAME (libc6,x86-64) => PATH".
 std::map<std::string, std::string> system_libraries() {
   std::map<std::string, std::string> paths;
-  for (const std::string& line : split_at(output_of({"/sbin/ldconfig", "-p"}), '\n')) {
+  for (const std::string& line : split(output_of({"/sbin/ldconfig", "-p"}), '\n')) {
     const size_t arrow = line.find(" => ");
     if (arrow == std::string::npos || line.find("x86-64") > arrow) continue;
     paths.emplace(line.substr(1, line.find(" (") - 1), line.substr(arrow + 4));

@@ -7,9 +7,6 @@
 
 namespace fargpu::tools {
 
-// The entries of a search path.
-std::vector<std::string> split_path(std::string_view list);
-
 // The program that a shell would start. Empty if there is none.
 std::string find_program(const std::string& name);
 

@@ -7,6 +7,7 @@
 
 #include "common/library_names.h"
 #include "common/spawn.h"
+#include "common/split.h"
 #include "common/text.h"
 #include "tools/check/places.h"
 
@@ -28,7 +29,7 @@ std::pair<Likeness, std::string> counterpart(const FunctionList& functions, cons
 
 std::vector<std::string> folders_of(const std::string& list, const std::string& path) {
   const std::string origin = path.substr(0, path.rfind('/'));
-  std::vector<std::string> folders = split_path(list);
+  std::vector<std::string> folders = split(list, ':');
   for (std::string& folder : folders) {
     for (const std::string_view token : {"$ORIGIN", "${ORIGIN}"}) {
       if (const size_t at = folder.find(token); at != std::string::npos) folder.replace(at, token.size(), origin);

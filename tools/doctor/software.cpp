@@ -8,6 +8,7 @@
 
 #include "common/input.h"
 #include "common/spawn.h"
+#include "common/split.h"
 #include "common/text.h"
 #include "forwarded_libraries.h"
 #include "protocol/admission/handshake.h"
@@ -29,7 +30,7 @@ class LibraryFinder {
   explicit LibraryFinder(const std::string& root) {
     Variables environment = own_environment();
     for (const char* variable : {kLibraryPathVariable, "LD_LIBRARY_PATH"}) {
-      for (const std::string& typed : split_path(Input(variable, environment[variable]).value())) {
+      for (const std::string& typed : split(Input(variable, environment[variable]).value(), ':')) {
         if (const Input entry(variable, typed); !entry.value().empty()) folders_.push_back(entry.path());
       }
     }

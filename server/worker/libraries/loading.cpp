@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "common/input.h"
+#include "common/split.h"
 #include "server/library_path.h"
 
 namespace fargpu::worker::libraries {
@@ -22,15 +23,6 @@ struct Library {
   void* handle = nullptr;
   std::string problem;
 };
-
-std::vector<std::string> split(std::string_view words, char separator) {
-  std::vector<std::string> parts;
-  for (size_t start = 0, end = 0; start < words.size(); start = end + 1) {
-    end = std::min(words.find(separator, start), words.size());
-    if (end != start) parts.emplace_back(words.substr(start, end - start));
-  }
-  return parts;
-}
 
 bool exists(const std::string& path) { return ::access(path.c_str(), F_OK) == 0; }
 
