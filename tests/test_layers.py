@@ -23,7 +23,8 @@ def crossings(allowed, path, source):
     """A file belongs to the row with the longest folder."""
     row = max((folder for folder in allowed if path.startswith(folder)), key=len)
     included = re.findall(r'^\s*#\s*include\s*["<]([^">]+/[^">]+)[">]', source, re.MULTILINE)
-    ours = [name for name in included if (ROOT / name).exists() or name.startswith("..")]
+    # By its folder, because a generated header is not in the source tree.
+    ours = [name for name in included if name.startswith((*allowed, "tests/", ".."))]
     return [f"{path} includes {name}" for name in ours if not name.startswith(allowed[row])]
 
 
@@ -45,6 +46,8 @@ class Layers(unittest.TestCase):
             ("emulator/a.cpp", "protocol/wire.h"),
             ("interceptors/runtime/a.cpp", "client_lib/client.h"),
             ("examples/a.cu", "common/text.h"),
+            ("transport/a.cpp", "emulator/result_names.inc"),
+            ("client_lib/a.cpp", "tests/support/relay.h"),
             ("common/a.cpp", "../protocol/wire.h"),
         ]:
             self.assertEqual(crossings(table(), path, f'#include "{name}"\n'), [f"{path} includes {name}"])
