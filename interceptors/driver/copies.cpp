@@ -1,6 +1,5 @@
 // Every form of copy, brought to the one that client_lib/copy.h takes.
-#include "interceptors/driver/copies.h"
-
+#include "client_lib/copy.h"
 #include "client_lib/waits.h"
 #include "common/array_format.h"
 #include "driver_calls.h"
@@ -204,8 +203,6 @@ CUresult note_failure(CUresult status, size_t index, size_t* failed) {
 }
 
 }  // namespace
-
-CUresult box_of(Call& call, const CUDA_MEMCPY3D* parameters, Copy& request) { return box(call, parameters, request); }
 
 CUresult cuMemcpy(Call& call, CUdeviceptr dst, CUdeviceptr src, size_t ByteCount) {
   return run(call, linear(dst, false, src, false, ByteCount), std::nullopt);
