@@ -4,7 +4,8 @@ add_executable(fargpu_tool
   status.cpp)
 set_target_properties(fargpu_tool PROPERTIES OUTPUT_NAME fargpu)
 target_link_libraries(fargpu_tool PRIVATE
-  fargpu_admission fargpu_client_admission fargpu_command_line fargpu_elf fargpu_nvml_parts nlohmann_json::nlohmann_json)
+  fargpu_admission fargpu_client_admission fargpu_command_line fargpu_elf fargpu_nvml_parts
+  nlohmann_json::nlohmann_json)
 
 add_subdirectory(bandwidth)
 add_subdirectory(bench)
