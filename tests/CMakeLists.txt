@@ -20,6 +20,7 @@ add_subdirectory(softroce)
 add_subdirectory(session)
 add_subdirectory(libraries)
 add_subdirectory(libraries/witness)
+add_subdirectory(fuzz)
 
 add_test(NAME Layers COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/test_layers.py)
 add_subdirectory(packaging)

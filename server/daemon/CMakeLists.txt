@@ -1,9 +1,12 @@
-add_executable(fargpud
-  cache_folder.cpp config.cpp desk.cpp door.cpp main.cpp metrics.cpp node_gpus.cpp sessions.cpp settings.cpp
-  settings_file.cpp status.cpp tenant_settings.cpp tenants.cpp)
-target_link_libraries(fargpud PRIVATE fargpu_admission fargpu_command_line fargpu_event_log fargpu_handover Boost::headers)
-target_include_directories(fargpud SYSTEM PRIVATE ${TOML_INCLUDE_DIR})
+fargpu_library(fargpu_daemon_parts
+  SOURCES cache_folder.cpp config.cpp desk.cpp door.cpp metrics.cpp node_gpus.cpp sessions.cpp settings.cpp
+          settings_file.cpp status.cpp tenant_settings.cpp tenants.cpp
+  USES fargpu_admission fargpu_command_line fargpu_event_log fargpu_handover Boost::headers)
+target_include_directories(fargpu_daemon_parts SYSTEM PRIVATE ${TOML_INCLUDE_DIR})
 # No call passes through the daemon, and Asio, toml++ and JSON compile much faster without optimisation.
-target_compile_options(fargpud PRIVATE -O0)
+target_compile_options(fargpu_daemon_parts PRIVATE -O0)
 # It forks, so it has one thread. That also spares it Asio's fences, which ThreadSanitizer rejects.
-target_compile_definitions(fargpud PRIVATE BOOST_ASIO_DISABLE_THREADS)
+target_compile_definitions(fargpu_daemon_parts PRIVATE BOOST_ASIO_DISABLE_THREADS)
+
+add_executable(fargpud main.cpp)
+target_link_libraries(fargpud PRIVATE fargpu_daemon_parts)
