@@ -2,6 +2,7 @@
 
 #include <poll.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <utility>
@@ -13,6 +14,9 @@
 
 namespace fargpu {
 namespace {
+
+// Of guests that the worker has not asked for yet.
+constexpr ptrdiff_t kMostUnclaimedLines = 64;
 
 std::atomic<Reception*> the_reception = nullptr;
 
@@ -81,6 +85,10 @@ void Reception::sort(const admission::Arrival& arrival, Fd socket) {
   if (const auto line = lines_.find(arrival.guest); line != lines_.end()) {
     line->second.board->add(arrival.round, std::move(connection));
   } else if (arrival.round == 0) {
+    const auto unclaimed = [](const auto& entry) { return static_cast<bool>(entry.second.first); };
+    if (std::ranges::count_if(lines_, unclaimed) >= kMostUnclaimedLines) {
+      throw Error(text("{} other servers are already waiting for this worker", kMostUnclaimedLines));
+    }
     lines_[arrival.guest] = {.first = std::move(connection), .resume_seconds = arrival.terms.resume_seconds};
     changed_.notify_all();
   }

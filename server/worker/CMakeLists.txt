@@ -18,7 +18,7 @@ set_target_properties(fargpu_worker PROPERTIES
 
 target_sources(fargpu_worker_parts PRIVATE framework_calls.cpp nvml_calls.cpp)
 target_link_libraries(fargpu_worker_parts PUBLIC fargpu_nvml_protocol)
-target_sources(fargpu_worker_parts PRIVATE jit_options.cpp linker_calls.cpp)
+target_sources(fargpu_worker_parts PRIVATE image_bounds.cpp jit_options.cpp linker_calls.cpp)
 target_sources(fargpu_worker_parts PRIVATE array_calls.cpp array_places.cpp resource_calls.cpp)
 
 target_sources(fargpu_worker_parts PRIVATE counters.cpp path_end.cpp peer_calls.cpp share_desk.cpp sharing_calls.cpp)

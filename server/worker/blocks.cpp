@@ -42,6 +42,26 @@ std::shared_ptr<const Block> Blocks::find(uint64_t handle) const {
   return found == blocks_.end() ? nullptr : found->second;
 }
 
+std::shared_ptr<const Block> Blocks::holding(uint64_t address) const {
+  const std::lock_guard lock(mutex_);
+  const auto above = blocks_.upper_bound(address);
+  if (above == blocks_.begin()) return nullptr;
+  const auto& [start, block] = *std::prev(above);
+  return address - start < block->bytes.size() ? block : nullptr;
+}
+
+void Blocks::lend(const std::shared_ptr<const Block>& twin, size_t writes) {
+  const std::lock_guard lock(mutex_);
+  lent_.insert(twin);
+  unfinished_writes_ += writes;
+}
+
+void Blocks::on_write_finished() {
+  std::set<std::shared_ptr<const Block>> returned;  // Destroyed after the lock is dropped.
+  const std::lock_guard lock(mutex_);
+  if (--unfinished_writes_ == 0) returned.swap(lent_);
+}
+
 bool Blocks::empty() const {
   const std::lock_guard lock(mutex_);
   return blocks_.empty();

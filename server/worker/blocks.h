@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 
 #include "protocol/handle.h"
 #include "server/worker/driver.h"
@@ -31,12 +32,20 @@ class Blocks {
 
   // Null if there is none.
   std::shared_ptr<const Block> find(uint64_t handle) const;
+  // The one that has this address inside it, or null.
+  std::shared_ptr<const Block> holding(uint64_t address) const;
   bool empty() const;
+
+  // A twin's memory outlasts its closing until the link has finished so many more writes.
+  void lend(const std::shared_ptr<const Block>& twin, size_t writes);
+  void on_write_finished();
 
  private:
   const Driver& driver_;
   mutable std::mutex mutex_;
   std::map<uint64_t, std::shared_ptr<const Block>> blocks_;
+  std::set<std::shared_ptr<const Block>> lent_;
+  size_t unfinished_writes_ = 0;
 };
 
 }  // namespace fargpu::worker

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "server/worker/handlers.h"
+#include "server/worker/image_bounds.h"
 #include "server/worker/jit_options.h"
 
 namespace fargpu::worker {
@@ -41,6 +42,7 @@ CUresult load_image(Call& call, const LoadImage& message) {
   } else if (image.size() >= kCachedImage) {
     call.worker().images.store(image);
   }
+  if (!stays_in_bounds(image)) return CUDA_ERROR_INVALID_IMAGE;
   image.resize(image.size() + kImagePadding);
 
   const unsigned count = options.count();

@@ -204,7 +204,9 @@ void Dispatcher::serve_control() {
 
 void Dispatcher::send_twin(const SendTwin& message) {
   const auto block = worker_.blocks.find(message.block);
-  if (!block) throw ProtocolError("the client asked for a twin that does not exist");
+  if (!block || !block->twin) throw ProtocolError("the client asked for a twin that does not exist");
+  const size_t chunk = worker_.link.traits().chunk;
+  worker_.blocks.lend(block, round_up(block->bytes.size(), chunk) / chunk);
   transport::write_in_chunks(worker_.link, block->bytes, std::bit_cast<transport::RegionKey>(message.target),
                              Tag{}.encode());
 }

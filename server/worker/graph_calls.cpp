@@ -46,6 +46,33 @@ CUresult point_into_block(const Driver& driver, CUfunction function, Bytes block
   return CUDA_SUCCESS;
 }
 
+struct NodeSide {
+  CUmemorytype& type;
+  uint64_t host, device, x, y, z, pitch, rows;
+};
+
+// The driver copies to and from any host address that it is given, so that side of a node must lie in a block.
+CUresult confine_side(Call& call, const NodeSide& side, const Extent& extent) {
+  if (side.type != CU_MEMORYTYPE_HOST && side.type != CU_MEMORYTYPE_UNIFIED) return CUDA_SUCCESS;
+  const uint64_t address = side.type == CU_MEMORYTYPE_HOST ? side.host : side.device;
+  const auto block = call.worker().blocks.holding(address);
+  if (!block) {
+    if (side.type == CU_MEMORYTYPE_HOST) return CUDA_ERROR_INVALID_VALUE;
+    // It would take a unified address that it does not know for the host's.
+    unsigned known = 0;
+    call.driver().cuPointerGetAttribute(&known, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address);
+    if (known != CU_MEMORYTYPE_DEVICE) side.type = CU_MEMORYTYPE_DEVICE;
+    return CUDA_SUCCESS;
+  }
+  // The box from the side's address to the copy's last byte. A pitch or a height of zero stands for the copy's own.
+  const Extent reach{side.x + extent.width, side.y + extent.height, side.z + extent.depth};
+  if (reach.width < side.x || reach.height < side.y || reach.depth < side.z) return CUDA_ERROR_INVALID_VALUE;
+  const auto span =
+      span_of({address, side.pitch != 0 ? side.pitch : reach.width, side.rows != 0 ? side.rows : reach.height}, reach);
+  const uint64_t end = address_of(block->bytes.data()) + block->bytes.size();
+  return span && address + *span <= end ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
 // A node's parameters as the driver takes them, and what they point to.
 class NodeParameters {
  public:
@@ -57,8 +84,7 @@ class NodeParameters {
         return translate_kernel(node.kernel);
       case CU_GRAPH_NODE_TYPE_MEMCPY:
         resolve(node.memcpy.copyCtx);
-        resolve(node.memcpy.copyParams.srcArray);
-        return resolve(node.memcpy.copyParams.dstArray);
+        return translate_copy(node.memcpy.copyParams);
       case CU_GRAPH_NODE_TYPE_MEMSET:
         return resolve(node.memset.ctx);
       case CU_GRAPH_NODE_TYPE_HOST:
@@ -104,6 +130,20 @@ class NodeParameters {
   CUresult resolve(Handle& handle) {
     handle = call_.real<Handle>(id_of(handle));
     return call_.verdict();
+  }
+
+  CUresult translate_copy(CUDA_MEMCPY3D& copy) {
+    resolve(copy.srcArray);
+    FARGPU_TRY(resolve(copy.dstArray));
+    const Extent extent{copy.WidthInBytes, copy.Height, copy.Depth};
+    FARGPU_TRY(confine_side(call_,
+                            {copy.srcMemoryType, address_of(copy.srcHost), copy.srcDevice, copy.srcXInBytes, copy.srcY,
+                             copy.srcZ, copy.srcPitch, copy.srcHeight},
+                            extent));
+    return confine_side(call_,
+                        {copy.dstMemoryType, address_of(copy.dstHost), copy.dstDevice, copy.dstXInBytes, copy.dstY,
+                         copy.dstZ, copy.dstPitch, copy.dstHeight},
+                        extent);
   }
 
   CUresult translate_kernel(CUDA_KERNEL_NODE_PARAMS_v3& kernel) {

@@ -35,6 +35,12 @@ std::span<const Handler> probe_handlers();
 namespace hook {
 CUresult cuEventDestroy(Call& call, CUevent event);
 CUresult cuPointerGetAttribute(Call& call, void* data, CUpointer_attribute attribute, CUdeviceptr address);
+CUresult cuMemFree(Call& call, CUdeviceptr address);
+CUresult cuMemFreeAsync(Call& call, CUdeviceptr address, CUstream stream);
+CUresult cuModuleGetGlobal(Call& call, CUdeviceptr* address, size_t* size, CUmodule module, const char* name);
+CUresult cuLibraryGetGlobal(Call& call, CUdeviceptr* address, size_t* size, CUlibrary library, const char* name);
+CUresult cuModuleUnload(Call& call, CUmodule module);
+CUresult cuLibraryUnload(Call& call, CUlibrary library);
 CUresult cuGraphCreate(Call& call, CUgraph* made, unsigned flags);
 CUresult cuGraphClone(Call& call, CUgraph* made, CUgraph original);
 CUresult cuStreamEndCapture(Call& call, CUstream stream, CUgraph* graph);

@@ -16,6 +16,7 @@ std::optional<Handles::Object> Handles::find(HandleId id, Kind kind) const {
 
 void Handles::bind(HandleId id, Object object) {
   const std::lock_guard lock(mutex_);
+  require_room();
   if (protocol::maker_of(id) != protocol::kClientMaker || id <= protocol::kPerThreadStream ||
       !entries_.try_emplace(id, Entry{std::move(object)}).second) {
     throw protocol::ProtocolError("the client named a new object with an id that is not free");
@@ -27,6 +28,7 @@ HandleId Handles::intern(Object object, bool counted) {
   const std::lock_guard lock(mutex_);
   HandleId& id = interned_[object.real];
   if (id == 0 || entries_.at(id).object.kind != object.kind) {
+    require_room();
     id = protocol::make_handle_id(maker_, ++serial_);
     if (const auto parent = entries_.find(object.parent); parent != entries_.end()) parent->second.children.insert(id);
     entries_.emplace(id, Entry{std::move(object)});
@@ -68,6 +70,12 @@ void Handles::end_context(HandleId context) {
     if (entry.object.context == context) ended.push_back(id);
   }
   for (const HandleId id : ended) erase(id);
+}
+
+void Handles::require_room() const {
+  if (entries_.size() < most_) return;
+  throw protocol::ProtocolError(
+      text("the client has {} live handles, which is the limit; have it destroy those that it is done with", most_));
 }
 
 void Handles::erase(HandleId id) {

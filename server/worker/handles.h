@@ -28,6 +28,12 @@ class Handles {
     std::shared_ptr<const void> detail;
   };
 
+  // Room for a graph of a million nodes and a few copies of it. So many take the worker under 1 GiB.
+  static constexpr size_t kMostLive = size_t{1} << 22;
+
+  // Making one more than `most` throws ProtocolError.
+  explicit Handles(size_t most = kMostLive) : most_(most) {}
+
   void set_maker(uint32_t maker) { maker_ = maker; }
 
   // None unless the id is live and of this kind.
@@ -51,8 +57,10 @@ class Handles {
     std::unordered_set<HandleId> children;
   };
 
+  void require_room() const;
   void erase(HandleId id);
 
+  const size_t most_;
   mutable std::mutex mutex_;
   std::unordered_map<HandleId, Entry> entries_;
   std::unordered_map<uint64_t, HandleId> interned_;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "protocol/linker_calls.h"
+#include "server/worker/image_bounds.h"
 #include "server/worker/jit_options.h"
 
 namespace fargpu::worker {
@@ -44,6 +45,7 @@ CUresult create_linker(Call& call, const CreateLinker& /*message*/) {
 
 CUresult add_to_linker(Call& call, const AddToLinker& message) {
   std::vector<std::byte> input = std::exchange(call.thread().image, {});
+  if (!stays_in_bounds(input)) return CUDA_ERROR_INVALID_IMAGE;
   const size_t size = input.size();
   input.resize(size + kImagePadding);
   const Text name = call.text();

@@ -18,6 +18,9 @@ using FutureLink = std::future<std::unique_ptr<transport::Link>>;
 
 // Longer than the guest takes to give up.
 constexpr auto kGuestPatience = 60s;
+// Each of these takes threads, and a path also connections. A client awaits one guest at a time.
+constexpr size_t kMostAwaitedGuests = 64;
+constexpr size_t kMostPaths = 1024;
 // A fault stops the markers behind it, and only the driver can tell that from a long kernel.
 constexpr Poller::Pace kFaultPace{20ms, 20ms};
 
@@ -54,6 +57,7 @@ struct Peers {
   std::mutex mutex;
   std::map<uint64_t, std::shared_ptr<PathEnd>> paths;
   std::map<uint64_t, FutureLink> guests;
+  std::atomic<size_t> awaited_guests{0};
   Poller prober;
 };
 
@@ -96,13 +100,22 @@ int gpu_of(Call& call) { return call.thread().context ? call.thread().context->d
 
 CUresult await_path(Call& call, const AwaitPath& message) {
   Peers& all = peers();
+  const bool crowded = all.awaited_guests >= kMostAwaitedGuests;
   const auto accept = std::make_shared<std::packaged_task<std::unique_ptr<transport::Link>()>>(
-      [path = message.path, gpu = gpu_of(call)] { return accept_guest(path, gpu, kGuestPatience); });
+      [path = message.path, gpu = gpu_of(call), crowded] {
+        if (crowded) throw Error(text("it is already waiting for {} other servers", kMostAwaitedGuests));
+        return accept_guest(path, gpu, kGuestPatience);
+      });
   const std::lock_guard lock(all.mutex);
   // One that no guest came for is not asked about again.
   all.guests.clear();
   all.guests[message.path] = accept->get_future();
-  start_thread("fargpu-host", [accept] { (*accept)(); }).detach();
+  if (crowded) return (*accept)(), CUDA_SUCCESS;
+  ++all.awaited_guests;
+  start_thread("fargpu-host", [accept, &all] {
+    (*accept)();
+    --all.awaited_guests;
+  }).detach();
   return CUDA_SUCCESS;
 }
 
@@ -113,6 +126,9 @@ CUresult open_path(Call& call, const PathPlan& plan, const GetLink& get_link) {
   if (!call.thread().context) return CUDA_ERROR_INVALID_CONTEXT;
   std::unique_ptr<PathEnd> path;
   try {
+    if (const std::lock_guard lock(all.mutex); all.paths.size() >= kMostPaths) {
+      throw Error(text("it already has {} paths to other servers", kMostPaths));
+    }
     std::unique_ptr<transport::Link> link = get_link();
     const std::string transport = link->traits().name;
     path = std::make_unique<PathEnd>(call.worker(), call.thread().context, plan, std::move(link));

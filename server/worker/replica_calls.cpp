@@ -72,7 +72,50 @@ constexpr Handler kReplicaHandlers[] = {
     handler_for<AdviseManaged, advise_managed>(),
 };
 
+// `get` is the driver's function for this sort of code.
+template <class Code, class Get>
+CUresult find_variable(Call& call, Get get, CUdeviceptr* address, size_t* size, Code code, const char* name) {
+  FARGPU_TRY(get(address, size, code, name));
+  const HandleId id = call.intern(code);
+  const auto known = call.worker().handles.find(id, &kKindOf<Code>);
+  if (address != nullptr && size != nullptr && known) {
+    // The managed variables of a library's module are the library's.
+    const bool own = known->parent == 0;
+    call.worker().replicas.note_variable(*address, {*size, own ? id : known->parent, own ? known->context : 0});
+  }
+  return CUDA_SUCCESS;
+}
+
 }  // namespace
+
+// The worker reads and writes a replica's memory, so that memory must not be freed under it.
+
+CUresult hook::cuMemFree(Call& call, CUdeviceptr address) {
+  return call.worker().replicas.has_managed(address) ? CUDA_ERROR_INVALID_VALUE : call.driver().cuMemFree(address);
+}
+
+CUresult hook::cuMemFreeAsync(Call& call, CUdeviceptr address, CUstream stream) {
+  if (call.worker().replicas.has_managed(address)) return CUDA_ERROR_INVALID_VALUE;
+  return call.driver().cuMemFreeAsync(address, stream);
+}
+
+CUresult hook::cuModuleGetGlobal(Call& call, CUdeviceptr* address, size_t* size, CUmodule module, const char* name) {
+  return find_variable(call, call.driver().cuModuleGetGlobal, address, size, module, name);
+}
+
+CUresult hook::cuLibraryGetGlobal(Call& call, CUdeviceptr* address, size_t* size, CUlibrary library, const char* name) {
+  return find_variable(call, call.driver().cuLibraryGetGlobal, address, size, library, name);
+}
+
+CUresult hook::cuModuleUnload(Call& call, CUmodule module) {
+  call.worker().replicas.end_variables(call.intern(module));
+  return call.driver().cuModuleUnload(module);
+}
+
+CUresult hook::cuLibraryUnload(Call& call, CUlibrary library) {
+  call.worker().replicas.end_variables(call.intern(library));
+  return call.driver().cuLibraryUnload(library);
+}
 
 std::span<const Handler> replica_handlers() { return kReplicaHandlers; }
 

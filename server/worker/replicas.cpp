@@ -144,11 +144,14 @@ CUresult Replicas::allocate_managed(const AllocateManaged& message, const std::s
 CUresult Replicas::adopt_managed(const AdoptManaged& message, const std::shared_ptr<Context>& context) {
   if (message.size == 0 || message.size >= kEndOfUserAddresses)
     throw ProtocolError("a variable has an impossible size");
-  for (const CUdeviceptr address : {message.address, message.address + message.size - 1}) {
-    uint64_t managed = 0;
-    FARGPU_TRY(driver_.cuPointerGetAttribute(&managed, CU_POINTER_ATTRIBUTE_IS_MANAGED, address));
-    if (managed == 0) return CUDA_ERROR_INVALID_VALUE;
+  {
+    const std::lock_guard lock(mutex_);
+    const auto variable = variables_.find(message.address);
+    if (variable == variables_.end() || variable->second.size < message.size) return CUDA_ERROR_INVALID_VALUE;
   }
+  uint64_t managed = 0;
+  FARGPU_TRY(driver_.cuPointerGetAttribute(&managed, CU_POINTER_ATTRIBUTE_IS_MANAGED, message.address));
+  if (managed == 0) return CUDA_ERROR_INVALID_VALUE;
   if (!set_.find(message.replica)) add_managed(message.replica, {{pointer_to(message.address), message.size}, context});
   if (const ReplicaRef replica = set_.find(message.replica)) report(*replica, nullptr);
   return CUDA_SUCCESS;
@@ -157,9 +160,34 @@ CUresult Replicas::adopt_managed(const AdoptManaged& message, const std::shared_
 // Large managed memory is not watched: each look would take pages away from the kernel that is using them.
 void Replicas::add_managed(uint64_t id, const Entry& entry) {
   const std::lock_guard lock(mutex_);
+  if (managed_.contains(address_of(entry.bytes.data()))) throw ProtocolError("managed memory has two replicas");
   set_.add(std::make_shared<Replica>(id, entry.bytes, Replica::Role::kFollower),
            entry.bytes.size() <= ReplicaSet::kSmall);
   entries_[id] = entry;
+  managed_[address_of(entry.bytes.data())] = id;
+}
+
+void Replicas::note_variable(CUdeviceptr address, const Variable& variable) {
+  const std::lock_guard lock(mutex_);
+  variables_[address] = variable;
+}
+
+void Replicas::end_variables(HandleId owner) {
+  if (owner == 0) return;
+  std::vector<uint64_t> ended;
+  std::unique_lock lock(mutex_);
+  std::erase_if(variables_, [&](const auto& entry) {
+    if (entry.second.code != owner && entry.second.context != owner) return false;
+    if (const auto found = managed_.find(entry.first); found != managed_.end()) ended.push_back(found->second);
+    return true;
+  });
+  lock.unlock();
+  for (const uint64_t id : ended) take(id);
+}
+
+bool Replicas::has_managed(CUdeviceptr address) {
+  const std::lock_guard lock(mutex_);
+  return managed_.contains(address);
 }
 
 std::optional<Replicas::Entry> Replicas::find(uint64_t id) {
@@ -174,7 +202,9 @@ std::optional<Replicas::Entry> Replicas::take(uint64_t id) {
   set_.remove(id);
   const std::lock_guard lock(mutex_);
   auto taken = entries_.extract(id);
-  return taken.empty() ? std::nullopt : std::optional(std::move(taken.mapped()));
+  if (taken.empty()) return std::nullopt;
+  if (taken.mapped().managed_in) managed_.erase(address_of(taken.mapped().bytes.data()));
+  return std::move(taken.mapped());
 }
 
 CUresult Replicas::close(const CloseReplica& message) {
@@ -204,11 +234,13 @@ std::shared_ptr<std::byte> Replicas::alias(uint64_t address, MutableBytes shared
 
 // Pinned memory may outlive the context that happened to register it. The next round's context then does.
 void Replicas::leave(const Context& context) {
+  end_variables(context.id);
   std::vector<uint64_t> managed;
   std::vector<std::byte*> pinned;
   std::unique_lock lock(mutex_);
   for (auto& [id, entry] : entries_) {
-    if (entry.managed_in.get() == &context) managed.push_back(id);
+    const Context* home = entry.managed_in.get();
+    if (home != nullptr && (home->id == context.id || home->green_of == context.id)) managed.push_back(id);
     if (entry.pinned_in != context.id) continue;
     entry.pinned_in = 0;
     unpinned_.push_back(id);

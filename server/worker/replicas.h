@@ -24,6 +24,13 @@ namespace fargpu::worker {
 
 class Replicas {
  public:
+  // Of a module or a library, as the driver gave it. Only such memory can be adopted.
+  struct Variable {
+    size_t size = 0;
+    protocol::HandleId code = 0;
+    protocol::HandleId context = 0;  // It ends with either.
+  };
+
   // `post_downloads` posts the downloads that have ended, so that a flag does not overtake the copy before it.
   Replicas(const Driver& driver, Outbox& outbox, std::function<void()> post_downloads);
 
@@ -38,6 +45,11 @@ class Replicas {
   CUresult close(const protocol::CloseReplica& message);
   // A second view of the client's shared memory, for as long as the result lives. Null if the address is taken.
   std::shared_ptr<std::byte> alias(uint64_t address, MutableBytes shared);
+  void note_variable(CUdeviceptr address, const Variable& variable);
+  // Before this module, library or context ends.
+  void end_variables(protocol::HandleId owner);
+  // Whether a replica of managed memory starts here.
+  bool has_managed(CUdeviceptr address);
   // Before a context is destroyed.
   void leave(const Context& context);
 
@@ -82,6 +94,8 @@ class Replicas {
   std::condition_variable round_ended_;
   uint64_t round_ = 0;
   std::map<uint64_t, Entry> entries_;
+  std::map<CUdeviceptr, uint64_t> managed_;  // The entries of managed memory, by address.
+  std::map<CUdeviceptr, Variable> variables_;
   std::vector<uint64_t> unpinned_;
   ReplicaPages pages_;
   std::optional<Poller> watcher_;  // From the first round on.

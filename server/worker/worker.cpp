@@ -183,7 +183,7 @@ Poller::Step Worker::watch() {
 
 void Worker::on_sent(uint64_t tag) {
   const auto piece = protocol::Tag::decode(tag);
-  if (piece.lane != protocol::Tag::kNoLane) pipeline().on_sent(piece);
+  piece.lane == protocol::Tag::kNoLane ? blocks.on_write_finished() : pipeline().on_sent(piece);
 }
 
 void Worker::on_landed(uint64_t tag, size_t size) {

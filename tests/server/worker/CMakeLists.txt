@@ -3,3 +3,5 @@ fargpu_test(line_rate_test SOURCES line_rate_test.cpp modelled_node.cpp USES far
 
 fargpu_test(quota_test SOURCES quota/quota_test.cpp USES cuda_headers fargpu_shim_library fargpu_test_support)
 add_dependencies(quota_test fargpu_emulator fargpu_tool fargpu_worker fargpud)
+fargpu_test(unsafe_calls_test SOURCES unsafe_calls_test.cpp USES fargpu_client_admission fargpu_protocol fargpu_test_support)
+add_dependencies(unsafe_calls_test fargpud fargpu_emulator fargpu_worker)

@@ -13,6 +13,19 @@
 namespace fargpu::worker {
 namespace {
 
+TEST(Handles, HaveALimitThatCountsOnlyLiveOnes) {
+  Handles handles(2);
+  handles.set_maker(1);
+  const HandleId graph = handles.intern({&kKindOf<CUgraph>, 0x1000});
+  handles.bind(protocol::make_handle_id(protocol::kClientMaker, 1), {&kKindOf<CUevent>, 0x2000});
+  EXPECT_THROW(handles.intern({&kKindOf<CUgraph>, 0x3000}), protocol::ProtocolError);
+  EXPECT_THROW(handles.bind(protocol::make_handle_id(protocol::kClientMaker, 2), {&kKindOf<CUevent>, 0x4000}),
+               protocol::ProtocolError);
+  EXPECT_EQ(handles.intern({&kKindOf<CUgraph>, 0x1000}), graph);
+  handles.end(graph);
+  EXPECT_TRUE(handles.find(handles.intern({&kKindOf<CUgraph>, 0x3000}), &kKindOf<CUgraph>));
+}
+
 TEST(Handles, HaveATypeAndEndWithTheirParent) {
   Handles handles;
   handles.set_maker(3);
