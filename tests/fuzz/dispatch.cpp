@@ -1,7 +1,6 @@
 // The worker's dispatcher and handlers, on the idle emulator. A worker ends with its session, so each input gets a
 // child process. It may end in any way but by a signal or a sanitizer's report.
 #include <poll.h>
-#include <sanitizer/common_interface_defs.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/shm.h>
@@ -17,6 +16,7 @@
 #include "server/guests.h"
 #include "server/library_path.h"
 #include "server/worker/dispatcher.h"
+#include "server/worker/quota/quota.h"
 #include "tests/fuzz/coverage.h"
 #include "tests/fuzz/player.h"
 #include "tests/fuzz/target.h"
@@ -24,6 +24,8 @@
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming, readability-inconsistent-declaration-*)
 #pragma GCC visibility push(default)
+
+extern "C" void __sanitizer_set_death_callback(void (*callback)());
 
 // A large allocation fails, as it may on any node.
 extern "C" const char* __asan_default_options() {
@@ -101,7 +103,8 @@ std::string content_of(const Fd& file) { return test::read_file(text("/proc/self
   ::__sanitizer_set_death_callback(nullptr);
   std::signal(SIGABRT, SIG_DFL);
   auto& player = *new Player(input);
-  auto& served = *new worker::Worker(player, stage().driver, "", worker::ImageCache("", 0));
+  auto& served =
+      *new worker::Worker(player, worker::quota::guard_memory(stage().driver), "", worker::ImageCache("", 0));
   // Reports must not go to the client. The pipe that leads there stays open.
   expect(::dup(STDERR_FILENO) >= 0 && ::dup2(output.get(), STDERR_FILENO) >= 0, "stderr is taken back");
   auto& dispatcher = *new worker::Dispatcher(served);

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "common/log.h"
 #include "common/settings.h"
 #include "protocol/notices.h"
 #include "protocol/peer_calls.h"
@@ -122,7 +123,9 @@ void Player::send(Bytes data) {
   Decoder frames(data);
   const auto header = frames.get<FrameHeader>();
   expect(header.id == Reply::kId && header.size == frames.rest().size(), "a reply is one whole frame");
-  answer(frames.take(frames.get<Reply>().notice_bytes));
+  const auto reply = frames.get<Reply>();
+  if (reply.status != CUDA_SUCCESS) log("by read {}, a call has given {}", reads_.load(), reply.status);
+  answer(frames.take(reply.notice_bytes));
   const std::lock_guard lock(outputs_mutex_);
   outputs_ = Line{.payload = string_of(frames.rest())}.as<Outputs>();
 }

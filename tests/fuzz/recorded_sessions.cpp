@@ -4,6 +4,7 @@
 #include <map>
 #include <sstream>
 
+#include "common/log.h"
 #include "protocol/notices.h"
 #include "protocol/replica_calls.h"
 #include "tests/fuzz/script.h"
@@ -107,9 +108,10 @@ std::vector<std::string> make_seeds() {
                                                               {"FARGPU_RESUME", "no"},
                                                               {"FARGPU_STRIPES", "1"},
                                                               {"FARGPU_CHUNK", std::to_string(kSeedChunk)},
-                                                              {"FARGPU_DEPTH", "24"}});
+                                                              {"FARGPU_DEPTH", "6"}});
     const Script script = script_of(Recording(relay));
     if (!script.empty()) seeds.push_back(to_bytes(script, kMostSeedBytes));
+    if (outcome.status != 0) log("the case {} has failed: {}{}", name, outcome.out, outcome.err);
     expect(chosen == nullptr || (outcome.status == 0 && !script.empty()), "each chosen case passes and is recorded");
   }
   return seeds;

@@ -9,6 +9,7 @@ system_packages=(
   ibverbs-providers
   iproute2
   libboost-dev
+  libclang-rt-dev
   libcli11-dev
   libfmt-dev
   libgmock-dev
