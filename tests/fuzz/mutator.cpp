@@ -1,4 +1,5 @@
 // Changes scripts line by line, so that most of a session survives and reaches the change.
+#include <algorithm>
 #include <random>
 
 #include "protocol/peer_calls.h"
@@ -17,6 +18,32 @@ using namespace protocol;
 constexpr std::array kControlIds{Overtake::kId,    FinishHostFunction::kId, AllowDownload::kId,
                                  SendTwin::kId,    OpenGate::kId,           EndPath::kId,
                                  OpenReplica::kId, ReplicaChanges::kId,     EndRound::kId};
+// A stray one of these ends or stalls the session, and the lines behind it would be wasted.
+constexpr std::array kOrderlyIds{Select::kId,
+                                 EndThread::kId,
+                                 OpenSession::kId,
+                                 OpenStaging::kId,
+                                 OpenContext::kId,
+                                 ImagePart::kId,
+                                 LaneUpload::kId,
+                                 LaneDownload::kId,
+                                 AwaitRound::kId,
+                                 JoinServers::kId,
+                                 QueueSignal::kId,
+                                 QueueGate::kId,
+                                 AwaitPath::kId,
+                                 DialPath::kId,
+                                 AcceptPath::kId,
+                                 PathCopy::kId,
+                                 OnControl::kId,
+                                 Landing::kId,
+                                 Outputs::kId,
+                                 OpenReplica::kId,
+                                 EndRound::kId,
+                                 ReplicaChanges::kId,
+                                 SendTwin::kId,
+                                 message_id("cuEventCreate"),
+                                 message_id("cuStreamCreateWithPriority")};
 // The lines that open a session.
 constexpr size_t kOpeningLines = 8;
 // Beyond its headers, an image is the driver's business, and so are a copy's bytes.
@@ -26,9 +53,19 @@ class Mutator {
  public:
   Mutator(Bytes input, unsigned seed) : script_(take_script(input)), random_(seed) {}
 
-  // A run costs far more than a change, so it gets several.
+  // A run costs far more than a change, so it gets several. Most changes of a call in place spoil what depends on
+  // it, so there are also runs of added calls, each a variation of one of the script's or made up.
   void mutate() {
-    for (size_t left = 1 + below(6); left > 0 && !script_.empty(); --left) change(script_.begin() + some_line());
+    for (size_t left = 1 + below(4); left > 0 && !script_.empty(); --left) change(script_.begin() + some_line());
+    if (script_.empty() || below(4) == 0) return;
+    const ptrdiff_t place = std::max(some_line(), some_line()) + 1;
+    for (size_t left = below(64); left > 0; --left) {
+      Line added = script_[std::min(some_line(), place - 1)];
+      change_word(added.payload, below(3) == 0 ? sizeof(uint32_t) : sizeof(uint64_t));
+      if (below(2) == 0) added = made_up(known_calls()[below(known_calls().size())]);
+      const bool usually_fatal = std::ranges::count(kOrderlyIds, added.id) != 0;
+      if (!usually_fatal) script_.insert(script_.begin() + place, std::move(added));
+    }
   }
 
   void borrow_from(Bytes input) {

@@ -1,11 +1,14 @@
 // The dispatch fuzzer's seeds: what the real client says to a real daemon while it runs cases of tests/cases/.
+#include <algorithm>
 #include <cstdlib>
 #include <deque>
 #include <map>
 #include <sstream>
 
 #include "common/log.h"
+#include "protocol/admission/invitation.h"
 #include "protocol/notices.h"
+#include "protocol/peer_calls.h"
 #include "protocol/replica_calls.h"
 #include "tests/fuzz/script.h"
 #include "tests/fuzz/target.h"
@@ -92,6 +95,27 @@ Script script_of(Recording recording) {
   return script;
 }
 
+// A case has one server. This adds what a client with two would say: a signal, a gate, and both ends of a path.
+Script among_servers(Script script) {
+  const auto find = [&](uint32_t id) { return std::ranges::find(script, id, &Line::id); };
+  const auto allocation = find(message_id("cuMemAlloc_v2"));
+  if (allocation == script.end() || allocation + 1 == script.end()) return {};
+  const DeviceSide word{kLegacyStream, {allocation[1].as<Outputs>().words[0]}, {4}};
+  script.erase(allocation + 2, script.end());
+  const HandleId context = find(OpenContext::kId)->as<OpenContext>().context;
+  script.insert(find(OpenContext::kId), Line::of(JoinServers{0, 2, 0}));
+  const StagingPlan lane{kSeedChunk, 2};
+  Line dial = Line::of(DialPath{{2, lane, 0}, 0, 0});
+  dial.payload += string_of(bytes_of(admission::Invitation{}));
+  script.insert(script.end(),
+                {Line::of(QueueSignal{kLegacyStream, 1, {0, 1}}), Line::of(QueueGate{kLegacyStream, {0, 1}}),
+                 Line::of(OnControl{}), Line::of(OpenGate{context, {0, 1}}), Line::of(AwaitPath{1}),
+                 Line::of(AcceptPath{{1, lane, 1}}), dial, Line::of(PathCopy{word, 1, 0, context}),
+                 Line::of(PathCopy{word, 2, 1, context}), Line::of(OnControl{}), Line::of(EndPath{1}),
+                 Line::of(OnControl{}), Line::of(EndPath{2}), Line::of(CloseContext{context})});
+  return script;
+}
+
 }  // namespace
 
 // FUZZ_CASES names the cases, apart by spaces. Without it, all are recorded.
@@ -101,6 +125,7 @@ std::vector<std::string> make_seeds() {
   std::istringstream names(chosen != nullptr ? chosen : test::run({program}).out);
   const test::TestDaemon daemon({"--emulate=2", "--cache-size", "0"});
   std::vector<std::string> seeds;
+  bool has_peers = false;
   for (std::string name; names >> name;) {
     const test::Relay relay(daemon.address(), {.record = true});
     const test::Outcome outcome = test::run({program, name}, {{"FARGPU_SERVERS", to_string(relay.address())},
@@ -111,6 +136,10 @@ std::vector<std::string> make_seeds() {
                                                               {"FARGPU_DEPTH", "6"}});
     const Script script = script_of(Recording(relay));
     if (!script.empty()) seeds.push_back(to_bytes(script, kMostSeedBytes));
+    if (const Script joined = has_peers ? Script() : among_servers(script); !joined.empty()) {
+      seeds.push_back(to_bytes(joined, kMostSeedBytes));
+      has_peers = true;
+    }
     if (outcome.status != 0) log("the case {} has failed: {}{}", name, outcome.out, outcome.err);
     expect(chosen == nullptr || (outcome.status == 0 && !script.empty()), "each chosen case passes and is recorded");
   }
