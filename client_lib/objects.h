@@ -40,7 +40,7 @@ struct Server {
   int refreshing_events = 0;           // Queries that have found them stale, and not yet had their answer.
   std::unordered_set<uint32_t> calls;  // The ids that its worker knows. Empty until the session is open.
   std::unordered_set<uint32_t> missed_calls;
-  uint32_t last_sent = 0;  // It is served, which spares a run of launches the look-up.
+  uint32_t last_sent = 0;                           // It is served, which spares a run of launches the look-up.
   std::shared_ptr<const admission::Dialer> dialer;  // Null if other workers cannot visit.
 
   bool serves(uint32_t id) const { return calls.empty() || calls.contains(id); }

@@ -87,7 +87,8 @@ std::string tuning_help() {
   std::string help = "Variables for tuning:";
   for (const Variable& variable :
        {variables::kChunk, variables::kDepth, variables::kStripes, variables::kRdmaDevices, variables::kGidIndex,
-        variables::kShmDir, variables::kWindowBase, variables::kWindowSize}) {
+        variables::kShmDir, variables::kGpuDirect, variables::kTls, variables::kResume, variables::kShareAllPinned,
+        variables::kWindowBase, variables::kWindowSize}) {
     help += text("\n  {:28}{} (default: {})", variable.name, variable.help, variable.fallback);
   }
   return help;
