@@ -62,7 +62,7 @@ struct DeviceMemory {
 };
 
 struct Write {
-  Bytes source;  // Any readable memory; not empty, and at most kMaxWrite. It stays unchanged until on_sent.
+  Bytes source;  // Any readable memory; not empty, and at most kMaxWrite. Unchanged until on_sent or on_landed.
   RegionKey target;
   uint64_t offset = 0;  // Within the target.
   uint64_t tag = 0;     // Handed to on_sent here and to on_landed at the peer.

@@ -1,5 +1,6 @@
 // Links that work: channels, regions and writes.
 #include <pthread.h>
+#include <sys/mman.h>
 
 #include <atomic>
 #include <csignal>
@@ -176,6 +177,21 @@ TEST_P(Contract, TheLargestWriteLandsWhole) {
   EXPECT_EQ(pair.client_events.await_landed(1), (std::multimap<uint64_t, size_t>{{9, kMaxWrite}}));
   EXPECT_EQ(pair.server_events.await_sent(1).size(), 1);
   EXPECT_TRUE(same(target->bytes(), data));
+}
+
+// The peer's answer to a write can free its source before the sender has heard that it was sent.
+TEST_P(Contract, ASourceIsNotReadOnceItsWriteHasLanded) {
+  const Mapping source = Mapping::anonymous(256 * kKiB);
+  const MutableBytes bytes = source.bytes();
+  LinkPair pair = connected();
+  const Buffer target(*pair.server, Memory::kOnce, bytes.size());
+  pair.server_events.when_landed([bytes](uint64_t /*tag*/) { ::mprotect(bytes.data(), bytes.size(), PROT_NONE); });
+  for (size_t count = 1; count <= 50; ++count) {
+    ASSERT_EQ(::mprotect(bytes.data(), bytes.size(), PROT_READ | PROT_WRITE), 0);
+    pair.client->write({bytes, target.region->key(), 0, count});
+    ASSERT_EQ(pair.server_events.await_landed(count).size(), count);
+    ASSERT_EQ(pair.client_events.await_sent(count).size(), count);
+  }
 }
 
 TEST_P(Contract, ManyWritesCrossBothWaysAtOnce) {

@@ -41,9 +41,15 @@ void Ledger::write(const Write& write) {
   Entry& entry = entries_.emplace_hint(entries_.end(), serial, Entry{write})->second;
   if (carrier_.link == nullptr) return;
   // An adapter takes a round trip to report a write anyway, and its source may be GPU memory.
-  entry.lazy =
-      !carrier_.link->traits().reaches_devices && size <= kLargestCopied && copied_ + cost_of_copy(size) <= kMostCopied;
-  if (entry.lazy) copied_ += cost_of_copy(size);
+  entry.lazy = !carrier_.link->traits().reaches_devices && size <= kLargestCopied &&
+               copied_ + cost_of_copy(size) <= kMostCopied && regions_.reaches(write.source);
+  if (entry.lazy) {
+    // Before it leaves: once the peer has it, the peer's next call may free the source.
+    copied_ += cost_of_copy(size);
+    entry.copy = std::make_unique_for_overwrite<std::byte[]>(size);
+    std::memcpy(entry.copy.get(), write.source.data(), size);
+    entry.write.source = {entry.copy.get(), size};
+  }
   post(serial, entry);
 }
 
@@ -58,14 +64,7 @@ void Ledger::on_sent(uint32_t number) {
   {
     const std::lock_guard lock(mutex_);
     const auto found = entries_.find(own_serial(number));
-    Entry& entry = found->second;
-    entry.in_use = false;
-    if (entry.lazy && !entry.landed && !entry.copy) {
-      const Bytes source = entry.write.source;
-      entry.copy = std::make_unique_for_overwrite<std::byte[]>(source.size());
-      std::memcpy(entry.copy.get(), source.data(), source.size());
-      entry.write.source = {entry.copy.get(), source.size()};
-    }
+    found->second.in_use = false;
     settle(found, sent);
   }
   report(sent);

@@ -21,7 +21,7 @@ struct Receipts {
 // Numbers the writes in both directions, and keeps each until the peer has acknowledged it.
 //
 // A large write is acknowledged at once and is sent again from its source, so it is reported sent only then. A small
-// one must not cost a round trip: it is copied once it has left, and acknowledged among others. An acknowledgement is a
+// one must not cost a round trip: it is copied before it leaves, and acknowledged among others. An acknowledgement is a
 // note, which is a write of one byte whose tag says it all, and so waits for no channel.
 //
 // What breaks the contract throws LinkError. Lock order: this, then Regions, then the carrier's.
