@@ -147,7 +147,7 @@ void Recorder::await(std::unique_lock<std::mutex>& lock, const std::function<boo
   changed_.wait_for(lock, kPatience, [&] { return done() || !failures_.empty(); });
 }
 
-LinkPair::LinkPair(const Door& door, const Wishes& wishes, const Site& server_site) {
+void LinkPair::meet(const Door& door, const Wishes& wishes, const Site& server_site) {
   std::string server_error;
   {
     const std::jthread accepting([&] { server_error = error_of([&] { server = door.accept(server_site); }); });

@@ -81,9 +81,15 @@ class Recorder final : public Listener {
 struct LinkPair {
   // Throws what the client's end threw.
   explicit LinkPair(const Wishes& wishes, const Site& server_site = {}, const Wrapping& wrapping = {})
-      : LinkPair(Door(wrapping), wishes, server_site) {}
-  LinkPair(const Door& door, const Wishes& wishes, const Site& server_site = {});
+      : own_door(std::in_place, wrapping) {
+    meet(*own_door, wishes, server_site);
+  }
+  LinkPair(const Door& door, const Wishes& wishes, const Site& server_site = {}) { meet(door, wishes, server_site); }
 
+  void meet(const Door& door, const Wishes& wishes, const Site& server_site);
+
+  // Over verbs, a fault can look like an outage to both ends, and then shows only when they have met again.
+  std::optional<Door> own_door;
   Recorder client_events;
   Recorder server_events;
   std::unique_ptr<Link> client;
