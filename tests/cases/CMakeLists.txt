@@ -36,9 +36,10 @@ endfunction()
 
 case_program(cases OBJECTS ${all_cases})
 case_program(scenes OBJECTS ${case} ${scenes} ${shared_scenes})
-case_program(device_launches OBJECTS ${case} ${device_launches} FLAGS -rdc=true)
 case_program(server_scenes OBJECTS ${case} ${server_scenes})
 if(NOT FARGPU_SANITIZE)
+  # With -cudart none, nvcc does not link device code.
+  case_program(device_launches OBJECTS ${case} ${device_launches} FLAGS -rdc=true)
   case_program(cases_shared OBJECTS ${all_cases} FLAGS -cudart shared -Xlinker -rpath=${CUDA_ROOT}/lib)
   case_program(scenes_stripped OBJECTS ${case} ${scenes} FLAGS -Xlinker -s)
 endif()

@@ -40,12 +40,5 @@ TEST(WarmGraphs, AreChangedAndLaunchedWithNoRoundTrip) {
   EXPECT_EQ(round_trips("3"), round_trips("30"));
 }
 
-TEST(DynamicParallelism, KernelsLaunchKernels) {
-  const TestDaemon daemon;
-  const Outcome outcome =
-      run({built("tests/bin/device_launches"), "kernels_launch_kernels"}, client_of(to_string(daemon.address())));
-  EXPECT_EQ(outcome.out, "passed\n") << outcome.err;
-}
-
 }  // namespace
 }  // namespace fargpu::test

@@ -24,6 +24,11 @@ TEST(Launcher, RunsTheExamples) {
   }
 }
 
+TEST(DynamicParallelism, KernelsLaunchKernels) {
+  const Outcome outcome = launch({"--", built("tests/bin/device_launches"), "kernels_launch_kernels"});
+  EXPECT_EQ(outcome.out, "passed\n") << outcome.err;
+}
+
 TEST(Launcher, ServesASharedRuntimeWithAndWithoutIt) {
   const TestDaemon daemon;
   for (const std::string name :
