@@ -24,6 +24,21 @@ void release(UserObject& object, unsigned count) {
   if ((object.count -= count) == 0) object.programs_reference.reset();
 }
 
+// All of one graph's references to one object. Clones share it, so a change replaces it.
+struct GraphsShare {
+  std::shared_ptr<void> life;
+  int64_t count;
+};
+
+void change_share(UserReferences& references, const std::shared_ptr<void>& life, int64_t change) {
+  const auto share_of = [](const std::shared_ptr<void>& entry) { return static_cast<const GraphsShare*>(entry.get()); };
+  const auto old = std::ranges::find(references, life, [&](const auto& entry) { return share_of(entry)->life; });
+  const int64_t count = change + (old != references.end() ? share_of(*old)->count : 0);
+  require(count >= 0);
+  if (old != references.end()) references.erase(old);
+  if (count != 0) references.push_back(std::make_shared<GraphsShare>(GraphsShare{life, count}));
+}
+
 }  // namespace
 
 extern "C" {
@@ -60,16 +75,14 @@ CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject handle, unsigned co
     const auto life = life_of(*object, count);
     UserReferences& references = find<Graph>(graph)->user_objects;
     if ((flags & CU_GRAPH_USER_OBJECT_MOVE) != 0) release(*object, count);
-    references.insert(references.end(), count, life);
+    change_share(references, life, count);
   });
 }
 
 CUresult cuGraphReleaseUserObject(CUgraph graph, CUuserObject handle, unsigned count) {
   return api([&] {
     const auto life = life_of(*find<UserObject>(handle), count);
-    UserReferences& references = find<Graph>(graph)->user_objects;
-    require(std::ranges::count(references, life) >= count);
-    for (; count != 0; --count) references.erase(std::ranges::find(references, life));
+    change_share(find<Graph>(graph)->user_objects, life, -int64_t{count});
   });
 }
 

@@ -240,7 +240,10 @@ void Replicas::leave(const Context& context) {
   std::unique_lock lock(mutex_);
   for (auto& [id, entry] : entries_) {
     const Context* home = entry.managed_in.get();
-    if (home != nullptr && (home->id == context.id || home->green_of == context.id)) managed.push_back(id);
+    // A primary context may be open under several handles, and closing any of them resets it.
+    const bool reset =
+        home != nullptr && context.primary && home->device == context.device && (home->primary || home->green_of != 0);
+    if (reset || (home != nullptr && home->id == context.id)) managed.push_back(id);
     if (entry.pinned_in != context.id) continue;
     entry.pinned_in = 0;
     unpinned_.push_back(id);

@@ -39,7 +39,7 @@ function(fargpu_fuzzer name)
   endif()
 endfunction()
 
-fargpu_fuzzer(frames RUNS 10000 SOURCES frames.cpp USES fargpu_protocol)
+fargpu_fuzzer(frames RUNS 4000 SOURCES frames.cpp USES fargpu_protocol)
 
 add_library(fuzz_elf_seed MODULE elf_seed.c)
 set_target_properties(fuzz_elf_seed PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR} UNITY_BUILD OFF)

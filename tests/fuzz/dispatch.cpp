@@ -151,6 +151,8 @@ void try_input(Bytes input) {
   const std::string said = content_of(output);
   const bool crashed = has_report(said) || (WIFSIGNALED(status) && WTERMSIG(status) != SIGKILL);
   if (crashed || std::getenv("FUZZ_VERBOSE") != nullptr) std::fputs(said.c_str(), stderr);
+  // A worker's own threads block signals, so the sanitizer cannot report their faults.
+  if (crashed && WIFSIGNALED(status)) log("signal {} has ended the worker; a debugger shows where", WTERMSIG(status));
   expect(!crashed, "no client can crash its worker");
 }
 

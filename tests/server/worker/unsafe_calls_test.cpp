@@ -7,6 +7,7 @@
 
 #include "client_lib/admission.h"
 #include "protocol/frame_reader.h"
+#include "protocol/framework_calls.h"
 #include "protocol/graph_calls.h"
 #include "protocol/linker_calls.h"
 #include "protocol/notices.h"
@@ -162,6 +163,16 @@ TEST_F(UnsafeCalls, ManagedMemoryIsNotFreedUnderItsReplica) {
   EXPECT_EQ(ask(CloseReplica{1, 0}), CUDA_SUCCESS);
 }
 
+TEST_F(UnsafeCalls, AReplicaEndsWithItsPrimaryContextUnderAnyHandle) {
+  made(ask(AllocateManaged{1, 4096, CU_MEM_ATTACH_GLOBAL}));
+  const HandleId other = make_handle_id(kClientMaker, 2);
+  ASSERT_EQ(ask(OpenContext{other, 0, 0, 1}), CUDA_SUCCESS);
+  ASSERT_EQ(ask(CloseContext{other}), CUDA_SUCCESS);
+  write_replica(1);
+  ASSERT_EQ(ask(OpenContext{other, 0, 0, 1}), CUDA_SUCCESS);
+  send(ChannelId::kCalls, Select{1, other});
+}
+
 TEST_F(UnsafeCalls, AVariablesReplicaHasItsSizeAndEndsWithItsModule) {
   const HandleId module =
       made(load(".version 8.0\n.target sm_75\n.address_size 64\n.global .attribute(.managed) .align 8 .b8 word[8];\n"));
@@ -185,6 +196,15 @@ TEST_F(UnsafeCalls, ATwinOutlastsItsClosingWhileItIsSent) {
   holds_writes_ = false;
   holds_writes_.notify_all();
   EXPECT_TRUE(eventually([&] { return landed_ == target.size(); }));
+}
+
+TEST_F(UnsafeCalls, AGraphsReferencesToAUserObjectAreOnlyCounted) {
+  const HandleId graph = made(ask("cuGraphCreate", joined(0U, kNotNull)));
+  const HandleId object = made(ask(CreateUserObject{1, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC}));
+  EXPECT_EQ(ask("cuGraphRetainUserObject", joined(graph, object, INT32_MAX, 0U)), CUDA_SUCCESS);
+  EXPECT_EQ(ask("cuGraphReleaseUserObject", joined(graph, object, INT32_MAX - 1)), CUDA_SUCCESS);
+  EXPECT_EQ(ask("cuGraphReleaseUserObject", joined(graph, object, 2)), CUDA_ERROR_INVALID_VALUE);
+  EXPECT_EQ(ask("cuGraphReleaseUserObject", joined(graph, object, 1)), CUDA_SUCCESS);
 }
 
 TEST_F(UnsafeCalls, GuestsThatNeverComeTakeFewThreads) {
