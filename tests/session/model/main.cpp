@@ -265,3 +265,10 @@ int main(int argc, char** argv) {
   const uint64_t first = std::strtoull(argv[2], nullptr, 10);
   for (uint64_t i = 0; i < std::strtoull(argv[3], nullptr, 10); ++i) Program(node, first + i).run();
 }
+
+#ifdef __SANITIZE_ADDRESS__
+// GCC's runtime misjudges the bounds of an opened library's thread-local storage, and its leak check then crashes.
+extern "C" __attribute__((visibility("default"))) const char* __asan_default_options() {
+  return "intercept_tls_get_addr=0";
+}
+#endif
