@@ -88,9 +88,9 @@ int ptx_version_of(Bytes image) {
   const size_t at = start.find(".version");
   int major = 0;
   int minor = 0;
-  // NOLINTNEXTLINE(cert-err34-c): the widths keep both in range.
-  if (at != std::string_view::npos)
-    std::sscanf(std::string(start.substr(at, 32)).c_str(), ".version %2d.%2d", &major, &minor);
+  if (at == std::string_view::npos) return 0;
+  // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): the widths keep both in range.
+  std::sscanf(std::string(start.substr(at, 32)).c_str(), ".version %2d.%2d", &major, &minor);
   return 100 * major + minor;
 }
 

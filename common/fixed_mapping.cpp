@@ -27,7 +27,9 @@ bool commit_reserved(MutableBytes pages) {
 }
 
 void return_to_reserve(MutableBytes pages) {
-  if (!pages.empty()) ::mmap(pages.data(), pages.size(), PROT_NONE, kPrivatePages | MAP_NORESERVE | MAP_FIXED, -1, 0);
+  if (pages.empty()) return;
+  // NOLINTNEXTLINE(bugprone-unused-return-value): if it fails, the pages stay mapped, and so are still ours.
+  ::mmap(pages.data(), pages.size(), PROT_NONE, kPrivatePages | MAP_NORESERVE | MAP_FIXED, -1, 0);
 }
 
 }  // namespace fargpu

@@ -137,7 +137,7 @@ bool write_log(const JitOptions& options, bool of_errors, std::string_view messa
 bool too_new_for_driver(const std::string& source) {
   int major = 0;
   int minor = 0;
-  // NOLINTNEXTLINE(cert-err34-c): the widths keep both in range.
+  // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): the widths keep both in range.
   std::sscanf(source.substr(source.find(".version"), 32).c_str(), ".version %2d.%2d", &major, &minor);
   // PTX 8.0 came with CUDA 12.0, and 8.5 lasted for two.
   const int cuda = 1000 * (major + 4) + 10 * (major == 8 && minor > 5 ? minor + 1 : minor);

@@ -119,7 +119,7 @@ TEST(Replicas, AgreeWithAModelAfterAnyInterleaving) {
 }
 
 TEST(Replicas, SendExactlyTheChangedBytes) {
-  std::mt19937 random(7);
+  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed)
   ReplicaEnd end(3, 3 * Replica::kPieceBytes, Replica::Role::kLeader);
   std::set<size_t> changed{0, end.live.size() - 1};
   while (changed.size() < 500) changed.insert(random() % end.live.size());

@@ -58,6 +58,7 @@ size_t index_of(Toward direction) { return static_cast<size_t>(direction); }
 
 class Relay::Proxy {
  public:
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): the test that asks for cuts gives the seed.
   Proxy(ServerAddress server, const RelayOptions& options)
       : server_(std::move(server)), options_(options), acceptor_(start_thread("relay", [this] { accept(); })) {}
 

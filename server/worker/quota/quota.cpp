@@ -61,6 +61,7 @@ Driver guard_memory(const Driver& driver) {
   return guarded;
 }
 
+// NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): callers pass the worker's own, which never ends.
 const Driver& without_guards(const Driver& guarded) { return real_driver != nullptr ? real() : guarded; }
 
 void charge_staging(uint64_t bytes) {

@@ -116,9 +116,9 @@ TEST_F(UnsafeCalls, AnImageCannotReachBeyondItsBytes) {
   outputs_.get_text();
   outputs_.get_text();
   const auto linker = outputs_.get<HandleId>();
-  for (const std::string& image :
-       {joined(uint32_t{0x466243b1}, uint32_t{1}, uint64_t{4096}, uint64_t{0}), fat_binary + joined(uint64_t{kGiB}),
-        fat_binary + joined(uint64_t{64}) + entry, joined(elf), cubin(kGiB)}) {
+  const std::string overlong_entry = fat_binary + joined(uint64_t{64}) + entry;
+  for (const std::string& image : {joined(uint32_t{0x466243b1}, uint32_t{1}, uint64_t{4096}, uint64_t{0}),
+                                   fat_binary + joined(uint64_t{kGiB}), overlong_entry, joined(elf), cubin(kGiB)}) {
     EXPECT_EQ(load(image), CUDA_ERROR_INVALID_IMAGE);
     send(ChannelId::kCalls, ImagePart{0}, image);
     EXPECT_EQ(ask(AddToLinker{linker, CU_JIT_INPUT_FATBINARY}, joined(uint8_t{0})), CUDA_ERROR_INVALID_IMAGE);
