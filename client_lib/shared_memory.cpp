@@ -9,6 +9,7 @@
 #include "client_lib/waits.h"
 #include "common/log.h"
 #include "common/page_use.h"
+#include "transport/peer_ordered.h"
 
 namespace fargpu::client {
 namespace {
@@ -136,7 +137,11 @@ void for_each_candidate(Bytes data, const Visit& visit) {
   if (unshared_end.load(std::memory_order_relaxed) == 0) return;
   for (size_t offset = 0; offset + sizeof(uint64_t) <= data.size(); offset += sizeof(uint64_t)) {
     uint64_t word = 0;
-    std::memcpy(&word, &data[offset], sizeof word);
+    {
+      // An earlier host function may still be writing an upload's source. A torn word is at worst not an address.
+      const transport::PeerOrdered unordered;
+      std::memcpy(&word, &data[offset], sizeof word);
+    }
     if (may_be_unshared(word)) visit(offset, word);
   }
 }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <mutex>
 
 #include "common/bytes.h"
 #include "common/reservation.h"
@@ -23,7 +24,9 @@ bool addresses_are_unlimited() {
   return ::getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur == RLIM_INFINITY;
 }
 
-// The end of each reserved range, by its start. Complete before the first context opens.
+std::mutex fence_mutex;
+
+// The end of each reserved range, by its start. Under fence_mutex.
 std::map<uint64_t, uint64_t>& fenced_ranges() {
   static auto& ranges = *new std::map<uint64_t, uint64_t>;
   return ranges;
@@ -41,6 +44,7 @@ bool searches_downwards() {
 }  // namespace
 
 void fence_addresses_above(uint64_t top) {
+  const std::lock_guard lock(fence_mutex);
   if (!addresses_are_unlimited() || !searches_downwards()) return;
   for (uint64_t size = uint64_t{1} << 46; size >= kPage;) {
     const uint64_t start = reserve_anywhere(size);
@@ -51,6 +55,7 @@ void fence_addresses_above(uint64_t top) {
 }
 
 bool is_fenced(uint64_t start, uint64_t size) {
+  const std::lock_guard lock(fence_mutex);
   uint64_t reached = start;
   for (const auto& [begin, end] : fenced_ranges()) {
     if (begin <= reached) reached = std::max(reached, end);
@@ -59,6 +64,7 @@ bool is_fenced(uint64_t start, uint64_t size) {
 }
 
 void fence_addresses_below(uint64_t bottom, uint64_t number, uint64_t servers) {
+  const std::lock_guard lock(fence_mutex);
   if (!addresses_are_unlimited()) return;
   const uint64_t share = kSharedOut.size() / servers / kGiB * kGiB;
   const uint64_t own = kSharedOut.begin + number * share;

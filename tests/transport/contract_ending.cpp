@@ -168,8 +168,9 @@ TEST_P(Contract, AKilledPeerFailsTheLinkMidCopy) {
 
 TEST_P(Contract, AForkedChildLetsGoUnseen) {
   connected();  // Whatever a library opens once is open from here on.
+  const Door door(GetParam().wrapping);
   const std::set<int> before = open_descriptors();
-  LinkPair pair = connected();
+  LinkPair pair(door, GetParam().wishes, GetParam().server_site);
   const Buffer target(*pair.server, Memory::kLasting, 10'000);
   for (const int number : open_descriptors()) {
     EXPECT_TRUE(before.contains(number) || ::fcntl(number, F_GETFD) == FD_CLOEXEC) << number;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "transport/numbered.h"
+#include "transport/peer_ordered.h"
 #include "transport/region_table.h"
 
 namespace fargpu::transport::resume {
@@ -47,6 +48,7 @@ void Ledger::write(const Write& write) {
     // Before it leaves: once the peer has it, the peer's next call may free the source.
     copied_ += cost_of_copy(size);
     entry.copy = std::make_unique_for_overwrite<std::byte[]>(size);
+    const PeerOrdered payload;
     std::memcpy(entry.copy.get(), write.source.data(), size);
     entry.write.source = {entry.copy.get(), size};
   }

@@ -134,6 +134,9 @@ TEST_F(BusyNode, OneTenantCannotUseAnothersHandlesOrImages) {
 }
 
 TEST_F(BusyNode, ASpareServesOnlyAClientLikeTheLastAndKeepsOffExclusiveLeases) {
+#ifdef __SANITIZE_THREAD__
+  GTEST_SKIP() << "the first spare fences the default window, which lies in ThreadSanitizer's own addresses";
+#endif
   start("spare = true");
   const auto serves = [&](pid_t worker, const Environment& client) {
     EXPECT_EQ(play("steps", client).out, "passed\n");
