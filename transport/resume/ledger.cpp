@@ -1,5 +1,6 @@
 #include "transport/resume/ledger.h"
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -18,12 +19,16 @@ enum WriteKind : uint8_t { kNoteWrite = 1, kLazyWrite, kPromptWrite };
 // A note is its subject, above a channel's position, or above a floor and the serial of one write that has landed.
 constexpr int kSubjectShift = 62;
 constexpr uint64_t kAboutWrites = 2;  // After the two ChannelIds.
+constexpr uint64_t kAsksForNote = 3;  // Once the floor has reached this serial.
 
 // Far more than can overtake one write. It bounds what a peer can make us remember.
 constexpr uint64_t kMostOvertaking = uint64_t{1} << 20;
 
 // With its entry, so that the number of tiny writes is bounded too.
 constexpr size_t cost_of_copy(size_t size) { return size + 256; }
+
+// A note wakes two threads at each end, so large writes, which the peer has not copied, get fewer.
+constexpr size_t weight_for_note(size_t size) { return size > Ledger::kLargestCopied ? size / 4 : cost_of_copy(size); }
 
 [[noreturn]] void reject_number() { throw LinkError("the other end numbered a write in a way that cannot be"); }
 
@@ -68,6 +73,9 @@ void Ledger::on_sent(uint32_t number) {
     const auto found = entries_.find(own_serial(number));
     found->second.in_use = false;
     settle(found, sent);
+    if (--in_carrier_ == 0 && std::exchange(awaits_note_, false)) {
+      send_note(kAsksForNote << kSubjectShift | (next_serial_ & kSerialMask));
+    }
   }
   report(sent);
 }
@@ -81,10 +89,9 @@ void Ledger::on_landed(uint32_t number, uint64_t tag, size_t size) {
     const uint64_t ahead = (number - floor_) & kSerialMask;
     if (kind == 0 || ahead > kMostOvertaking || !beyond_.insert(floor_ + ahead).second) reject_number();
     while (beyond_.erase(floor_) != 0) ++floor_;
-    unacknowledged_ += cost_of_copy(size);
-    if (kind == kPromptWrite || unacknowledged_ >= kMostCopied / 4) {
-      unacknowledged_ = 0;
-      send_note(kAboutWrites << kSubjectShift | (floor_ & kSerialMask) << kSerialBits | (number & kSerialMask));
+    unacknowledged_ += weight_for_note(size);
+    if (kind == kPromptWrite || unacknowledged_ >= kMostCopied / 4 || (asked_floor_ != 0 && floor_ >= asked_floor_)) {
+      acknowledge_writes(number);
     }
   }
   listener.on_landed(tag, size);
@@ -96,6 +103,7 @@ void Ledger::attach(Carrier carrier, const Receipts& theirs) {
     const std::lock_guard lock(mutex_);
     if (theirs.floor > next_serial_) reject_number();
     for (auto& [serial, entry] : entries_) entry.in_use = false;
+    in_carrier_ = 0;
     mark_landed_before(theirs.floor, sent);
     for (const uint64_t serial : theirs.beyond) mark_landed(entries_.find(serial), sent);
     carrier_ = std::move(carrier);
@@ -128,10 +136,30 @@ void Ledger::post(uint64_t serial, Entry& entry) {
     if (write.target.opaque[kRoundWord] != present) reject_device_memory();
   }
   if (!regions_.reaches(write.source)) reject_device_memory();
+  const bool prompt = carrier_.link->traits().reaches_devices;
   write.target.opaque[kNumberWord] =
-      uint64_t{entry.lazy ? kLazyWrite : kPromptWrite} << kSerialBits | (serial & kSerialMask);
+      uint64_t{prompt ? kPromptWrite : kLazyWrite} << kSerialBits | (serial & kSerialMask);
+  awaits_note_ |= !prompt && !entry.copy;
   entry.in_use = true;
+  ++in_carrier_;
   carrier_.link->write(write);
+}
+
+void Ledger::acknowledge_writes(uint64_t landed) {
+  unacknowledged_ = 0;
+  if (floor_ >= asked_floor_) asked_floor_ = 0;
+  send_note(kAboutWrites << kSubjectShift | (floor_ & kSerialMask) << kSerialBits | (landed & kSerialMask));
+}
+
+// The question may have overtaken the writes that it is about, or later ones may have overtaken it.
+void Ledger::on_question(uint64_t short_floor) {
+  const std::lock_guard lock(mutex_);
+  const uint64_t ahead = (short_floor - floor_) & kSerialMask;
+  if (ahead != 0 && ahead <= kMostOvertaking) {
+    asked_floor_ = std::max(asked_floor_, floor_ + ahead);
+  } else if (floor_ != 0) {
+    acknowledge_writes(floor_ - 1);
+  }
 }
 
 // One that is lost with its carrier is made up for when the ends next meet.
@@ -172,6 +200,7 @@ void Ledger::on_note(uint64_t note) {
   if (subject < kAboutWrites) {
     return observer_.on_acknowledged(static_cast<ChannelId>(subject), note ^ (subject << kSubjectShift));
   }
+  if (subject == kAsksForNote) return on_question(note);
   Tags sent;
   {
     const std::lock_guard lock(mutex_);

@@ -20,9 +20,10 @@ struct Receipts {
 
 // Numbers the writes in both directions, and keeps each until the peer has acknowledged it.
 //
-// A large write is acknowledged at once and is sent again from its source, so it is reported sent only then. A small
-// one must not cost a round trip: it is copied before it leaves, and acknowledged among others. An acknowledgement is a
-// note, which is a write of one byte whose tag says it all, and so waits for no channel.
+// A large write is sent again from its source, so it is reported sent only when it is acknowledged. A small one must
+// not cost a round trip, and is copied before it leaves. Over TCP, writes are acknowledged among others, and a sender
+// that has run out of them asks for the rest. An acknowledgement is a note, which is a write of one byte whose tag says
+// it all, and so waits for no channel.
 //
 // What breaks the contract throws LinkError. Lock order: this, then Regions, then the carrier's.
 class Ledger {
@@ -81,6 +82,8 @@ class Ledger {
   void mark_landed_before(uint64_t floor, Tags& sent);
   void settle(Entries::iterator entry, Tags& sent);
 
+  void acknowledge_writes(uint64_t landed);
+  void on_question(uint64_t short_floor);
   void on_note(uint64_t note);
   void report(const Tags& sent);
 
@@ -92,9 +95,12 @@ class Ledger {
   Entries entries_;
   uint64_t next_serial_ = 0;
   size_t copied_ = 0;
+  size_t in_carrier_ = 0;
+  bool awaits_note_ = false;  // For a write that is not copied, and that no question has covered.
 
   uint64_t floor_ = 0;
   std::set<uint64_t> beyond_;
+  uint64_t asked_floor_ = 0;   // 0 if the peer has no question open.
   size_t unacknowledged_ = 0;  // Of what the peer has copied.
 };
 
