@@ -8,10 +8,7 @@ namespace fargpu::client {
 namespace {
 
 using namespace protocol;
-using namespace std::chrono_literals;
 
-// The longest interval is how late a flag may leave.
-constexpr Poller::Pace kFlagPace{50us, 1ms};
 // Other control messages get their turn between two of these.
 constexpr size_t kChangesInMessage = 256 * kKiB;
 

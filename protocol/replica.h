@@ -12,9 +12,13 @@
 #include <optional>
 #include <vector>
 
+#include "common/poller.h"
 #include "protocol/wire.h"
 
 namespace fargpu::protocol {
+
+// Each end looks for changed flags at this pace. The longest interval is how late one may leave.
+inline constexpr Poller::Pace kFlagPace{std::chrono::microseconds(50), std::chrono::milliseconds(1)};
 
 // The changes in one piece. Words are 8 bytes, aligned, and counted from the one that holds a replica's first byte.
 // On the wire: the replica, `first` and the count, then the masks, then each word whose mask is not 0.

@@ -12,10 +12,7 @@ namespace fargpu::worker {
 namespace {
 
 using namespace protocol;
-using namespace std::chrono_literals;
 
-// The longest interval is how late a flag may leave.
-constexpr Poller::Pace kFlagPace{50us, 1ms};
 // Bounds the changes that wait in the outbox.
 constexpr size_t kMostUnflushed = 512 * kKiB;
 // The driver carves small managed allocations out of 2 MiB blocks that it reuses. Larger ones are fresh pages, which
