@@ -1,7 +1,8 @@
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 set(folder ${PROJECT_BINARY_DIR}/generated/libraries)
 
-add_library(fargpu_libraries OBJECT data_types.cpp digest.cpp entry.cpp forward.cpp journal.cpp objects.cpp request.cpp)
+add_library(fargpu_libraries OBJECT
+  data_types.cpp digest.cpp entry.cpp forward.cpp journal.cpp objects.cpp request.cpp variables.cpp)
 fargpu_library_sources(fargpu_libraries client_tables.cpp entries.c)
 target_link_libraries(fargpu_libraries PUBLIC fargpu_client)
 target_link_options(fargpu_libraries INTERFACE LINKER:--version-script=${folder}/versions.map)

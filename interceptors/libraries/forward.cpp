@@ -6,6 +6,7 @@
 #include "common/log.h"
 #include "interceptors/libraries/journal.h"
 #include "interceptors/libraries/request.h"
+#include "interceptors/libraries/variables.h"
 
 namespace fargpu::libraries {
 namespace {
@@ -111,6 +112,7 @@ class Errand {
 
   uint64_t ask(Journal& journal) {
     journal.flush(call_);
+    pass_variables(call_, *route_->server);
     protocol::Buffer& head = call_.thread().scratch;
     head.clear();
     head.put_sized(request_.fixed());

@@ -3,7 +3,9 @@
 
 #include <cstdio>
 
+#include "protocol/libraries/variables.h"
 #include "server/worker/libraries/invocation.h"
+#include "server/worker/libraries/variables.h"
 
 namespace fargpu::worker {
 namespace {
@@ -92,6 +94,7 @@ CUresult queued_library_calls(Call& call) {
 constexpr Handler kHandlers[] = {
     {LibraryCall::kId, LibraryCall::kName, library_call},
     {QueuedLibraryCalls::kId, QueuedLibraryCalls::kName, queued_library_calls, true},
+    {PassVariable::kId, PassVariable::kName, libraries::take_variable, true},
 };
 
 }  // namespace

@@ -21,7 +21,8 @@ std::string testimony_path() {
 
 void WitnessTest::SetUp() {
   const Environment environment = {{"FARGPU_EMULATOR_LIBRARIES", built("tests/witnesses")},
-                                   {"FARGPU_EMULATOR_TESTIMONY", testimony_path()}};
+                                   {"FARGPU_EMULATOR_TESTIMONY", testimony_path()},
+                                   {"NCCL_PROTO", "the daemon's"}};
   static const TestDaemon first({"--emulate=2"}, environment);
   static const TestDaemon second({"--emulate"}, environment);
   ::setenv("FARGPU_SERVERS", text("127.0.0.1:{},127.0.0.1:{}", first.address().port, second.address().port).c_str(), 1);

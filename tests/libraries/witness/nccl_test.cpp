@@ -39,6 +39,21 @@ class Nccl : public WitnessTest {
   ncclUniqueId id{};
 };
 
+TEST_F(Nccl, TheProgramsVariablesReachEachServersLibraries) {
+  const auto seen_on = [&](int device) {
+    EXPECT_EQ(ncclCommFinalize(alone_on(device)), ncclSuccess);
+    return testimony();
+  };
+  EXPECT_EQ(seen_on(0), "NCCL_PROTO the daemon's\n");
+  ::setenv("NVIDIA_TF32_OVERRIDE", "0", 1);
+  ::setenv("NCCL_PROTO", "^LL, a=b", 1);
+  ::setenv("NCCL_ALGO", std::string(2000, 'x').c_str(), 1);
+  ::setenv("NCCL_NET_PLUGIN", "/a/library.so", 1);
+  testing::internal::CaptureStderr();
+  for (const int device : {0, 2}) EXPECT_EQ(seen_on(device), "NVIDIA_TF32_OVERRIDE 0\nNCCL_PROTO ^LL, a=b\n");
+  EXPECT_TRUE(testing::internal::GetCapturedStderr().starts_with("fargpu: NCCL_ALGO is not passed to the server"));
+}
+
 TEST_F(Nccl, ARankThatWaitsLetsAnotherThreadsRankStart) {
   const auto start = [&](int rank) {
     ncclComm_t comm = nullptr;

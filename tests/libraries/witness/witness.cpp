@@ -101,6 +101,10 @@ cusparseStatus_t cusparseCreateMatDescr(cusparseMatDescr_t* matrix) {
   *matrix = new cusparseMatDescr;
   return {};
 }
+cusparseStatus_t cusparseDestroyMatDescr(cusparseMatDescr_t matrix) {
+  say("matrix destroyed");
+  return delete matrix, cusparseStatus_t{};
+}
 cusparseStatus_t cusparseSetMatIndexBase(cusparseMatDescr_t matrix, cusparseIndexBase_t base) {
   matrix->base = base;
   return {};
@@ -248,6 +252,13 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int, ncclUniqueId id, int 
 ncclResult_t ncclCommSplit(ncclComm_t, int color, int key, ncclComm_t* comm, ncclConfig_t* config) {
   say("split on", current_device(), config == nullptr ? "inherits" : "configured");
   *comm = color == NCCL_SPLIT_NOCOLOR ? nullptr : new ncclComm{key, "split"};
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t) {
+  for (const char* name : {"NVIDIA_TF32_OVERRIDE", "NCCL_ALGO", "NCCL_PROTO", "NCCL_NET_PLUGIN"}) {
+    if (const char* value = std::getenv(name)) say(name, value);
+  }
   return ncclSuccess;
 }
 
