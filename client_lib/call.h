@@ -104,6 +104,7 @@ class Call {
     bool adds_no_work = false;  // It only asks about its stream.
     bool no_context = false;    // It works whatever state the current context is in.
     bool own_executor = false;
+    bool disputed = false;  // Its address may be another server's too, and so does not choose the server.
   } hints;
 
  private:

@@ -94,6 +94,7 @@ Opened open_server(Call& call, const ServerAddress& address) {
   server.driver_version = call.outputs().get<int>();
   for (int left = call.outputs().get<int>(); left > 0; --left) opened.gpus.push_back(call.outputs().get<DeviceFacts>());
   server.calls = offered_calls(call.outputs());
+  server.has_quota = !call.outputs().empty() && call.outputs().get<uint8_t>() != 0;
   opened.taken.resize(opened.gpus.size());
   return opened;
 }

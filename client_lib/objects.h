@@ -4,6 +4,7 @@
 // wait, an event or a download has proved, and most queries need no server.
 #pragma once
 
+#include <chrono>
 #include <map>
 #include <memory>
 #include <optional>
@@ -23,6 +24,7 @@ namespace fargpu::client {
 using protocol::HandleId;
 using Ticket = uint64_t;
 
+class Call;
 class Session;
 struct Context;
 struct Stream;
@@ -32,6 +34,7 @@ struct Server {
   Session* session = nullptr;
   uint32_t number = 0;  // From 0, in the order of the server list.
   int driver_version = 0;
+  bool has_quota = false;  // On device memory.
   // Streams in which a capture began. While there is one, the driver judges each call, since any may be illegal.
   std::vector<StreamRef> captures;
   bool capture_broken = false;
@@ -40,8 +43,9 @@ struct Server {
   int refreshing_events = 0;           // Queries that have found them stale, and not yet had their answer.
   std::unordered_set<uint32_t> calls;  // The ids that its worker knows. Empty until the session is open.
   std::unordered_set<uint32_t> missed_calls;
-  uint32_t last_sent = 0;                           // It is served, which spares a run of launches the look-up.
-  std::shared_ptr<const admission::Dialer> dialer;  // Null if other workers cannot visit.
+  uint32_t last_sent = 0;                             // It is served, which spares a run of launches the look-up.
+  std::shared_ptr<const admission::Dialer> dialer;    // Null if other workers cannot visit.
+  void (*flush_libraries)(Call&, Server&) = nullptr;  // Sends their held-back calls. Null until one is used.
 
   bool serves(uint32_t id) const { return calls.empty() || calls.contains(id); }
 };
@@ -66,6 +70,12 @@ struct Timeline {
   Ticket synced = 0;     // Covered by a real wait, which also flushes device printf.
 };
 
+// How the program treats blocks of one size: see client_lib/held_frees.h.
+struct Habit {
+  std::chrono::steady_clock::time_point freed;
+  bool returns = false;  // The newest allocation came soon after a free.
+};
+
 // Never freed, since any thread may hold a destroyed context as its current one.
 struct Context {
   HandleId handle = 0;
@@ -82,8 +92,9 @@ struct Context {
   // it.
   Context* primary = nullptr;
   bool retired = false;
-  int attached = 0;           // By cuCtxAttach.
-  bool copy_was_cut = false;  // By another server's failure. The next wait says so.
+  int attached = 0;                            // By cuCtxAttach.
+  bool copy_was_cut = false;                   // By another server's failure. The next wait says so.
+  std::unordered_map<uint64_t, Habit> habits;  // By size.
 
   Server& server() const { return *device->server; }
   // The context that its memory, code and events belong to.

@@ -28,7 +28,7 @@ void Request::device(CUdevice ordinal) {
 }
 
 void Request::address(CUdeviceptr address) {
-  if (Server* server = call_.client.memory.claimant(address)) follow(*server);
+  if (Server* server = hints_.disputed ? nullptr : call_.client.memory.claimant(address)) follow(*server);
   arguments_.put(address);
 }
 

@@ -75,9 +75,15 @@ void Session::end_thread(uint64_t thread) {
   flusher_.wake();
 }
 
+bool Session::hold(const HeldFree& held, std::chrono::milliseconds time, uint64_t room) {
+  const bool taken = calls_.hold(held, time, room);
+  flusher_.wake();
+  return taken;
+}
+
 void Session::flush() {
   const std::lock_guard lock(send_mutex_);
-  send_batch();
+  send(calls_.take());
 }
 
 Poller::Step Session::flush_in_background() {
@@ -85,19 +91,18 @@ Poller::Step Session::flush_in_background() {
   const std::unique_lock lock(send_mutex_, std::try_to_lock);
   const bool busy = flushed_by_caller_.exchange(false, std::memory_order_relaxed);
   if (!lock.owns_lock()) return Poller::Step::kWaiting;
-  const size_t sent = send_batch();
-  if (sent == 0) return busy ? Poller::Step::kWaiting : Poller::Step::kIdle;
-  return sent < kAmpleBatch ? Poller::Step::kWorked : Poller::Step::kWaiting;
+  const CallQueue::Batch batch = calls_.take();
+  send(batch);
+  if (batch.calls.empty()) return busy || batch.more_to_come ? Poller::Step::kWaiting : Poller::Step::kIdle;
+  return batch.calls.size() < kAmpleBatch ? Poller::Step::kWorked : Poller::Step::kWaiting;
 }
 
-size_t Session::send_batch() {
-  const CallQueue::Batch batch = calls_.take();
-  if (batch.calls.empty() || lost()) return 0;
+void Session::send(const CallQueue::Batch& batch) {
+  if (batch.calls.empty() || lost()) return;
   call_bytes_.fetch_add(batch.calls.size(), std::memory_order_relaxed);
   if (Mirror* mirror = Mirror::of(*this)) mirror->send_requested_round();
   if (batch.overtake != 0) tell(Overtake{batch.overtake});
   guarded([&] { link_->channel(ChannelId::kCalls).send(batch.calls); });
-  return batch.calls.size();
 }
 
 void Session::tell(uint32_t id, Bytes message) {

@@ -48,10 +48,14 @@ class Session final : private transport::Listener {
   bool lost() const { return lost_.load(std::memory_order_relaxed); }
   uint64_t call_bytes() const { return call_bytes_; }
 
-  // These three never wait. queue() returns whether the caller should flush(), and ask() must be followed by await().
+  // These never wait. queue() returns whether the caller should flush(), and ask() must be followed by await().
   bool queue(const Caller& caller, uint32_t id, Bytes head, Bytes tail);
   void ask(Waiter& waiter, const Caller& caller, uint32_t id, protocol::Mode mode, Bytes head, Bytes tail);
   void end_thread(uint64_t thread);
+  bool hold(const HeldFree& held, std::chrono::milliseconds time, uint64_t room);
+  std::optional<uint64_t> take_back(protocol::HandleId context, uint64_t size) {
+    return calls_.take_back(context, size);
+  }
 
   // These wait for the network, so their callers hold no lock that an Observer takes.
   void flush();
@@ -86,7 +90,7 @@ class Session final : private transport::Listener {
   void guarded(const Body& body);
   void mark_lost(const std::string& reason);
   Lanes& lanes() const;
-  size_t send_batch();
+  void send(const CallQueue::Batch& batch);
   Poller::Step flush_in_background();
 
   template <class Done>

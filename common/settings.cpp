@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "common/bytes.h"
+#include "common/duration.h"
 #include "common/error.h"
 #include "common/server_list.h"
 #include "common/variables.h"
@@ -13,6 +14,7 @@ namespace {
 constexpr size_t kPage = 4 * kKiB;
 constexpr size_t kLargestChunk = 64 * kMiB;  // A transport's largest write.
 constexpr size_t kMostDepth = 256;
+constexpr std::chrono::minutes kLongestHold{1};
 constexpr size_t kMostRcudaDevices = 256;
 constexpr size_t kMostEmulatedGpus = 64;
 constexpr uint64_t kWindowUnit = 2 * kMiB;               // CUDA's granularity for virtual memory.
@@ -42,6 +44,14 @@ uint64_t parse_window_part(const Input& input) {
     input.reject("use a multiple of 2 MiB (0x200000) above 0 and below 128 TiB (0x800000000000)");
   }
   return bytes;
+}
+
+std::chrono::milliseconds parse_hold(const Input& input) {
+  const bool is_time = input.value() != "1" && input.value().find_first_of("0123456789") != std::string::npos;
+  if (!is_time) return is_auto(input) || input.boolean() ? ClientSettings{}.hold_frees : std::chrono::milliseconds(0);
+  const std::chrono::milliseconds time = parse_duration(input);
+  if (time > kLongestHold) input.reject("too long; use a time of at most a minute, like 2ms, or no");
+  return time;
 }
 
 std::vector<DeviceSource> rcuda_sources() {
@@ -99,6 +109,7 @@ ClientSettings client_settings() {
   settings.report = variables::kReport.or_default().boolean();
   settings.gpudirect = variables::kGpuDirect.or_default().boolean();
   settings.share_all_pinned = variables::kShareAllPinned.or_default().boolean();
+  settings.hold_frees = parse_hold(variables::kHoldFrees.or_default());
   settings.chunk = parse_chunk(variables::kChunk.or_default());
   settings.depth = count_or_auto(variables::kDepth.or_default(), kMostDepth);
   settings.stripes = count_or_auto(variables::kStripes.or_default(), kMostStripes);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -40,6 +41,7 @@ struct ClientSettings {
   size_t stripes = 0;  // FARGPU_STRIPES: TCP connections for bulk data. 0 leaves it to the transport.
   uint64_t window_base = uint64_t{32} << 40;  // FARGPU_WINDOW_BASE: where the first server's addresses start.
   uint64_t window_size = uint64_t{2} << 40;   // FARGPU_WINDOW_SIZE: addresses for each server. 0 for no window.
+  std::chrono::milliseconds hold_frees{2};    // FARGPU_HOLD_FREES. 0 holds none.
 };
 
 // Reads the environment. Throws Error, naming the variable and its bad value.

@@ -36,6 +36,8 @@ inline constexpr Variable kResume{"FARGPU_RESUME", "auto", "The most time for wh
 inline constexpr Variable kReport{"FARGPU_REPORT", "no", "Print calls, bytes and round trips to stderr at exit"};
 inline constexpr Variable kGpuDirect{"FARGPU_GPUDIRECT", "yes", "Let the server's adapter use GPU memory in place"};
 inline constexpr Variable kShareAllPinned{"FARGPU_SHARE_ALL_PINNED", "no", "Let kernels reach all pinned memory"};
+inline constexpr Variable kHoldFrees{"FARGPU_HOLD_FREES", "2ms",
+                                     "How long a loop's freed memory waits for reuse, or no"};
 inline constexpr Variable kChunk{"FARGPU_CHUNK", "auto", "Bytes in a piece of a copy"};
 inline constexpr Variable kDepth{"FARGPU_DEPTH", "auto", "Pieces in flight for one copy"};
 inline constexpr Variable kStripes{"FARGPU_STRIPES", "auto", "Connections, ports or threads for bulk data"};
@@ -45,10 +47,10 @@ inline constexpr Variable kShmDir{"FARGPU_SHM_DIR", "/dev/shm", "Where both ends
 inline constexpr Variable kWindowBase{"FARGPU_WINDOW_BASE", "0x200000000000", "Where the servers' addresses start"};
 inline constexpr Variable kWindowSize{"FARGPU_WINDOW_SIZE", "2 TiB", "Addresses for each server"};
 
-inline constexpr std::array kAll{kServers,   kEmulate,    kLocal,      kTransport,     kKeyFile,   kReport,
-                                 kChunk,     kDepth,      kStripes,    kRdmaDevices,   kGidIndex,  kShmDir,
-                                 kGpuDirect, kWindowBase, kWindowSize, kLease,         kLeaseName, kWait,
-                                 kSpread,    kTls,        kResume,     kShareAllPinned};
+inline constexpr std::array kAll{kServers,   kEmulate,    kLocal,      kTransport,      kKeyFile,   kReport,
+                                 kChunk,     kDepth,      kStripes,    kRdmaDevices,    kGidIndex,  kShmDir,
+                                 kGpuDirect, kWindowBase, kWindowSize, kLease,          kLeaseName, kWait,
+                                 kSpread,    kTls,        kResume,     kShareAllPinned, kHoldFrees};
 
 }  // namespace variables
 

@@ -35,7 +35,8 @@ struct EndThread {
 };
 
 // The first call. Replies with the driver's version, a count and that many DeviceFacts, or on failure with a text.
-// After the first release, a count and the ids of the calls that the worker knows follow.
+// After the first release, a count and the ids of the calls that the worker knows follow, and then a byte that says
+// whether device memory has a quota.
 struct OpenSession {
   FARGPU_MESSAGE(OpenSession);
   uint64_t maker;

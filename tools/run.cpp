@@ -88,7 +88,7 @@ std::string tuning_help() {
   for (const Variable& variable :
        {variables::kChunk, variables::kDepth, variables::kStripes, variables::kRdmaDevices, variables::kGidIndex,
         variables::kShmDir, variables::kGpuDirect, variables::kTls, variables::kResume, variables::kShareAllPinned,
-        variables::kWindowBase, variables::kWindowSize}) {
+        variables::kHoldFrees, variables::kWindowBase, variables::kWindowSize}) {
     help += text("\n  {:28}{} (default: {})", variable.name, variable.help, variable.fallback);
   }
   return help;

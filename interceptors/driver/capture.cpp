@@ -19,6 +19,8 @@ CUresult begin_capture(Call& call, CUstream handle, const Begin& begin) {
   if (stream->capture_origin) return begin();
   const StreamRef kept = stream->shared_from_this();
   Server& server = stream->context->server();
+  // Ending a library's object may free memory, which a capture forbids.
+  if (server.flush_libraries != nullptr) server.flush_libraries(call, server);
   if (server.captures.empty()) {
     server.capture_broken = false;
     FARGPU_TRY(call.send(*stream->context, Mode::kQueued, SetCapturing{1}));

@@ -4,6 +4,7 @@
 #include "client_lib/crossing.h"
 #include "client_lib/device_regions.h"
 #include "client_lib/graphs.h"
+#include "client_lib/held_frees.h"
 #include "client_lib/managed_memory.h"
 #include "client_lib/shared_memory.h"
 #include "client_lib/waits.h"
@@ -21,8 +22,8 @@ CUresult add_plain(Call& call, Context& context, CUdeviceptr address, size_t siz
   const CUresult status =
       add_allocation(call, context.server(), {address, size, Kind::kPlain, context.device, &context});
   if (status == CUDA_SUCCESS) return give(dptr, address);
-  // By the context: the address itself may be another server's.
-  call.send(context, protocol::message_id("cuMemFree_v2"), Mode::kBlocking, bytes_of(address));
+  call.hints = {.context = &context, .disputed = true};
+  remote::cuMemFree(call, address);
   return status;
 }
 
@@ -45,7 +46,8 @@ CUresult allocate_in_stream(Call& call, CUdeviceptr* dptr, size_t size, CUstream
       0,       !captured};
   const CUresult status = add_allocation(call, context.server(), allocation);
   if (status == CUDA_SUCCESS) return give(dptr, address);
-  call.submit(*stream, protocol::message_id("cuMemFreeAsync"), bytes_of(address), bytes_of(stream->handle), false);
+  call.hints = {.needs_verdict = true, .disputed = true};
+  remote::cuMemFreeAsync(call, address, handle);
   return status;
 }
 
@@ -88,8 +90,8 @@ CUresult cuMemAlloc(Call& call, CUdeviceptr* dptr, size_t bytesize) {
   Context* context = nullptr;
   FARGPU_TRY(call.current(context));
   if (dptr == nullptr) return CUDA_ERROR_INVALID_VALUE;
-  CUdeviceptr address = 0;
-  FARGPU_TRY(remote::cuMemAlloc(call, &address, bytesize));
+  CUdeviceptr address = take_back(call, *context, bytesize).value_or(0);
+  if (address == 0) FARGPU_TRY(remote::cuMemAlloc(call, &address, bytesize));
   return add_plain(call, *context, address, bytesize, dptr);
 }
 
@@ -110,10 +112,18 @@ CUresult cuMemFree(Call& call, CUdeviceptr dptr) {
   if (managed_home(dptr) != nullptr) return free_managed(call, dptr);
   const Allocation* found = call.client.memory.find(dptr);
   Context* owner = found != nullptr ? found->context : nullptr;
-  return release(call, dptr, [&](bool /*certain*/) {
+  const uint64_t size = found != nullptr ? found->size : 0;
+  if (found != nullptr && found->base == dptr && worth_holding(call, *found)) {
+    // The driver's free would make this wait too.
+    FARGPU_TRY(synchronize(call, *owner));
+    if (hold_free(call, dptr)) return CUDA_SUCCESS;
+  }
+  FARGPU_TRY(release(call, dptr, [&](bool /*certain*/) {
     call.hints.context = owner;
     return remote::cuMemFree(call, dptr);
-  });
+  }));
+  if (owner != nullptr) note_free(call, *owner, size);
+  return CUDA_SUCCESS;
 }
 
 CUresult cuMemAllocAsync(Call& call, CUdeviceptr* dptr, size_t bytesize, CUstream hStream) {

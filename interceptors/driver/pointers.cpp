@@ -117,10 +117,11 @@ CUresult cuPointerGetAttributes(Call& call, unsigned numAttributes, CUpointer_at
 }
 
 CUresult cuPointerSetAttribute(Call& call, const void* value, CUpointer_attribute attribute, CUdeviceptr ptr) {
-  const Allocation* allocation = call.client.memory.find(ptr);
+  Allocation* allocation = call.client.memory.find(ptr);
   if (value == nullptr || allocation == nullptr || attribute != CU_POINTER_ATTRIBUTE_SYNC_MEMOPS) {
     return CUDA_ERROR_INVALID_VALUE;
   }
+  allocation->altered = true;
   // Synchronous copies of host memory are always complete when they return.
   return allocation->host ? CUDA_SUCCESS : remote::cuPointerSetAttribute(call, value, attribute, ptr);
 }

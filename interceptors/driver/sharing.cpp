@@ -122,8 +122,8 @@ CUresult cuIpcOpenMemHandle(Call& call, CUdeviceptr* pdptr, CUipcMemHandle handl
     const CUresult status =
         add_imported(call, context->server(), {address, 0, Allocation::Kind::kImported, nullptr, context});
     if (status != CUDA_SUCCESS) {
-      // By the context: the address itself may be another server's.
-      call.send(*context, protocol::message_id("cuIpcCloseMemHandle"), Mode::kBlocking, bytes_of(address));
+      call.hints = {.context = context, .disputed = true};
+      remote::cuIpcCloseMemHandle(call, address);
       return status;
     }
   }
@@ -194,7 +194,8 @@ CUresult cuMemPoolImportPointer(Call& call, CUdeviceptr* ptr_out, CUmemoryPool p
   FARGPU_TRY(remote::cuMemPoolImportPointer(call, &address, pool, shareData));
   const CUresult status = add_imported(call, *server, {address, 0, Allocation::Kind::kPooled});
   if (status == CUDA_SUCCESS) return give(ptr_out, address);
-  call.send(Route(*server), protocol::message_id("cuMemFree_v2"), Mode::kBlocking, bytes_of(address));
+  call.hints = {.server = server, .disputed = true};
+  remote::cuMemFree(call, address);
   return status;
 }
 

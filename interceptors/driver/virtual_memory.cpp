@@ -17,8 +17,8 @@ CUresult cuMemAddressReserve(Call& call, CUdeviceptr* ptr, size_t size, size_t a
   FARGPU_TRY(remote::cuMemAddressReserve(call, &address, size, alignment, addr, flags));
   const CUresult status = claim_addresses(call, *server, address, size);
   if (status == CUDA_SUCCESS) return give(ptr, address);
-  call.send(Route(*server), protocol::message_id("cuMemAddressFree"), Mode::kBlocking, bytes_of(address),
-            bytes_of(size));
+  call.hints = {.server = server, .disputed = true};
+  remote::cuMemAddressFree(call, address, size);
   return status;
 }
 

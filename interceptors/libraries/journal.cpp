@@ -17,7 +17,10 @@ constexpr size_t kMostHeld = 4 * kKiB;
 Journal& Journal::of(client::Server& server) {
   static std::array<Journal*, protocol::kMaxServers> journals{};
   Journal*& journal = journals[server.number];
-  if (journal == nullptr) journal = new Journal;
+  if (journal == nullptr) {
+    journal = new Journal;
+    server.flush_libraries = [](client::Call& call, client::Server& own) { of(own).flush(call); };
+  }
   journal->server_ = &server;
   return *journal;
 }

@@ -1,6 +1,8 @@
 // Opening the session, its staging memory and its contexts.
 #include <bit>
 
+#include "server/ledger.h"
+#include "server/tenancy.h"
 #include "server/worker/address_fence.h"
 #include "server/worker/handlers.h"
 #include "server/worker/libraries/calls.h"
@@ -63,6 +65,7 @@ CUresult open_session(Call& call, const OpenSession& message) {
   for (int ordinal = 0; ordinal < count; ++ordinal) call.output().put(describe_device(driver, ordinal));
   call.output().put(static_cast<uint32_t>(worker.offered_calls.size()));
   call.output().append(std::as_bytes(std::span(worker.offered_calls)));
+  call.output().put<uint8_t>(own_ledger().memory_limit != 0 ? 1 : 0);
   worker.open = true;
   return CUDA_SUCCESS;
 }

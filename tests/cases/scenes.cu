@@ -234,3 +234,27 @@ CASE(change_and_launch_a_graph) {
   OK(cudaStreamSynchronize(stream));
   CHECK_EQ(host[steps % 2], steps * (steps + 1) / 2);
 }
+
+// Each round has one wait of its own, and three blocks. With CUE, it then keeps one byte and goes quiet.
+CASE(reallocate) {
+  void* kept = nullptr;
+  OK(cudaMalloc(&kept, 1));
+  size_t before = 0;
+  size_t after = 0;
+  size_t total = 0;
+  OK(cudaMemGetInfo(&before, &total));
+  for (int left = number("ROUNDS"); left > 0; --left) {
+    int* blocks[3];
+    const size_t bytes = number("BYTES");
+    for (int i = 0; i < 3; ++i) OK(cudaMalloc(&blocks[i], bytes + i / 2));
+    for (int* block : blocks) OK(cudaMemsetAsync(block, 0, bytes));
+    OK(cudaDeviceSynchronize());
+    for (int* block : blocks) OK(cudaFree(block));
+  }
+  if (const char* cue = std::getenv("CUE")) {
+    std::puts("quiet");
+    while (access(cue, F_OK) != 0) usleep(1000);
+  }
+  OK(cudaMemGetInfo(&after, &total));
+  CHECK_EQ(after, before);
+}

@@ -102,6 +102,16 @@ TEST(Settings, NumbersSwitchesAndPathsAreReadAsTyped) {
   EXPECT_EQ(read.key_file, "/My Keys/a");
 }
 
+TEST(Settings, TheHoldOnFreesIsATimeOrASwitch) {
+  const std::pair<const char*, int> typed[] = {{"", 2},  {"Auto", 2}, {"1", 2},      {"yes", 2},
+                                               {"0", 0}, {"OFF", 0},  {" 5 ms ", 5}, {"0.5s", 500}};
+  for (const auto& [value, time] : typed) {
+    EXPECT_EQ(settings_from({{"FARGPU_HOLD_FREES", value}}).hold_frees.count(), time) << value;
+  }
+  EXPECT_THAT(complaint_about({{"FARGPU_HOLD_FREES", "2h"}}), HasSubstr("at most a minute"));
+  EXPECT_THAT(complaint_about({{"FARGPU_HOLD_FREES", "soon"}}), HasSubstr("FARGPU_HOLD_FREES"));
+}
+
 TEST(Settings, ABadValueIsNamedWithItsVariableAndRemedy) {
   struct Case {
     const char* remedy;

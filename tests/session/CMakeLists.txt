@@ -1,7 +1,7 @@
 # The whole product, as real processes.
 fargpu_test(session_test
-  SOURCES cases_test.cpp client.cpp failures_test.cpp frameworks_test.cpp graphs_test.cpp hostile_client_test.cpp
-          link_test.cpp settings_test.cpp shared_memory_test.cpp traffic_test.cpp
+  SOURCES cases_test.cpp client.cpp failures_test.cpp frameworks_test.cpp graphs_test.cpp held_frees_test.cpp
+          hostile_client_test.cpp link_test.cpp settings_test.cpp shared_memory_test.cpp traffic_test.cpp
   USES fargpu_test_support fargpu_client_admission fargpu_protocol)
 add_dependencies(session_test case_programs fargpud fargpu_emulator fargpu_tool fargpu_worker)
 

@@ -33,6 +33,22 @@ class Sparse : public WitnessTest {
   float* values = nullptr;
 };
 
+TEST_F(Sparse, WhatIsHeldBackRunsBeforeACaptureBegins) {
+  const auto make_and_destroy = [] {
+    cusparseMatDescr_t matrix = nullptr;
+    EXPECT_EQ(cusparseCreateMatDescr(&matrix), 0);
+    EXPECT_EQ(cusparseDestroyMatDescr(matrix), 0);
+  };
+  make_and_destroy();
+  EXPECT_EQ(testimony(), "matrix destroyed\n");
+  make_and_destroy();
+  EXPECT_EQ(testimony(), "");
+  cudaGraph_t graph = nullptr;
+  EXPECT_EQ(cudaStreamBeginCapture(cudaStreamPerThread, cudaStreamCaptureModeGlobal), cudaSuccess);
+  EXPECT_EQ(cudaStreamEndCapture(cudaStreamPerThread, &graph), cudaSuccess);
+  EXPECT_EQ(testimony(), "matrix destroyed\n");
+}
+
 TEST_F(Sparse, ScalarsHaveTheComputeTypeAndFollowThePointerMode) {
   EXPECT_EQ(multiply(at_edge(1.5F), at_edge(2.5F), CUDA_R_32F, values), 0);
   EXPECT_EQ(testimony(), "SpMV 1.5 2.5 " + spelt(values) + "\n");
