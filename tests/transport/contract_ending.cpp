@@ -1,10 +1,10 @@
 // Links that end: bad writes, close, a dead peer and fork.
-#include <dirent.h>
 #include <fcntl.h>
 
 #include <algorithm>
 #include <csignal>
 #include <cstring>
+#include <filesystem>
 #include <set>
 #include <thread>
 
@@ -16,14 +16,15 @@ namespace {
 
 using std::chrono_literals::operator""ms;
 
+// Without the kernel's own files, which malloc() opens for a moment in a new thread.
 std::set<int> open_descriptors() {
   std::set<int> numbers;
-  DIR* folder = ::opendir("/proc/self/fd");
-  while (const dirent* entry = ::readdir(folder)) {  // NOLINT(concurrency-mt-unsafe): the stream is ours alone.
-    if (entry->d_name[0] != '.') numbers.insert(std::stoi(entry->d_name));
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    std::error_code closed;
+    const std::string target = std::filesystem::read_symlink(entry, closed);
+    if (closed || target.starts_with("/sys/") || target.starts_with("/proc/")) continue;
+    numbers.insert(std::stoi(entry.path().filename()));
   }
-  numbers.erase(::dirfd(folder));
-  ::closedir(folder);
   return numbers;
 }
 
