@@ -2,6 +2,7 @@
 
 #include "client_lib/mirror.h"
 #include "client_lib/shared_memory.h"
+#include "client_lib/signals.h"
 #include "client_lib/waits.h"
 #include "common/fixed_mapping.h"
 #include "common/log.h"
@@ -108,7 +109,7 @@ CUresult free_managed(Call& call, CUdeviceptr address) {
   if (found == blocks.end() || found->second.owner != 0) return CUDA_ERROR_INVALID_VALUE;
   Context& home = *found->second.context;
   FARGPU_TRY(check_capture(call, home));
-  FARGPU_TRY(synchronize(call, home));
+  FARGPU_TRY(synchronize_keeping_cut(call, home));
   FARGPU_TRY(await_sharers(call, address));
   return drop_managed(call, address, true);
 }

@@ -76,6 +76,8 @@ void Session::end_thread(uint64_t thread) {
 }
 
 bool Session::hold(const HeldFree& held, std::chrono::milliseconds time, uint64_t room) {
+  // The free would be sent as a queued call, and so stop the worker behind another thread's wait.
+  if (const std::lock_guard lock(mutex_); !waiters_.empty()) return false;
   const bool taken = calls_.hold(held, time, room);
   flusher_.wake();
   return taken;

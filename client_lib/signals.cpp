@@ -197,8 +197,9 @@ CUresult report_cut_copy(Context& context) {
 
 CUresult synchronize_keeping_cut(Call& call, Context& context) {
   const CUresult status = synchronize(call, context);
-  context.copy_was_cut |= status == kLinkLost && Call::health(context) == CUDA_SUCCESS;
-  return status;
+  if (status != kLinkLost || Call::health(context) != CUDA_SUCCESS) return status;
+  context.copy_was_cut = true;
+  return CUDA_SUCCESS;
 }
 
 void on_signal(Client& client, const SignalReached& notice) {

@@ -61,7 +61,7 @@ class Proxy {
 void note_cut_copy(Context& context);
 // The result of a query that has found work complete, since a program may poll and never wait.
 CUresult report_cut_copy(Context& context);
-// For a caller that goes on after an error, and so would hide this one from the program.
+// The wait inside a free. It leaves this error to the program's own wait, so that the memory is still freed.
 CUresult synchronize_keeping_cut(Call& call, Context& context);
 
 // These take Client::mutex.

@@ -3,7 +3,7 @@
 
 #include <bit>
 
-#include "client_lib/waits.h"
+#include "client_lib/signals.h"
 #include "common/array_format.h"
 #include "driver_calls.h"
 #include "interceptors/driver/entry.h"
@@ -50,7 +50,7 @@ CUresult destroy_array(Call& call, Handle handle, CUresult (*destroy)(Call&, Han
   if (found == client.arrays.end()) return CUDA_ERROR_INVALID_HANDLE;
   Context& context = *found->second.context;
   // The driver waits for the device. Waiting first lets other threads go on meanwhile, which this call does not.
-  if (context.server().captures.empty()) FARGPU_TRY(synchronize(call, context));
+  if (context.server().captures.empty()) FARGPU_TRY(synchronize_keeping_cut(call, context));
   call.hints.context = &context;
   FARGPU_TRY(destroy(call, handle));
   std::erase_if(client.arrays, [&](const auto& entry) {

@@ -7,6 +7,7 @@
 #include "client_lib/held_frees.h"
 #include "client_lib/managed_memory.h"
 #include "client_lib/shared_memory.h"
+#include "client_lib/signals.h"
 #include "client_lib/waits.h"
 #include "common/log.h"
 #include "driver_calls.h"
@@ -60,7 +61,7 @@ CUresult release(Call& call, CUdeviceptr address, const Free& free) {
   if (found->kind == Kind::kGraph) return free(false);
   if (found->kind != Kind::kPlain && found->kind != Kind::kPooled) return CUDA_ERROR_INVALID_VALUE;
   Allocation allocation = memory.take(address);
-  CUresult status = allocation.exposed ? synchronize(call, *allocation.context) : CUDA_SUCCESS;
+  CUresult status = allocation.exposed ? synchronize_keeping_cut(call, *allocation.context) : CUDA_SUCCESS;
   if (status == CUDA_SUCCESS) {
     hide_from_adapter(call, allocation);
     allocation.exposed.reset();
@@ -115,7 +116,7 @@ CUresult cuMemFree(Call& call, CUdeviceptr dptr) {
   const uint64_t size = found != nullptr ? found->size : 0;
   if (found != nullptr && found->base == dptr && worth_holding(call, *found)) {
     // The driver's free would make this wait too.
-    FARGPU_TRY(synchronize(call, *owner));
+    FARGPU_TRY(synchronize_keeping_cut(call, *owner));
     if (hold_free(call, dptr)) return CUDA_SUCCESS;
   }
   FARGPU_TRY(release(call, dptr, [&](bool /*certain*/) {

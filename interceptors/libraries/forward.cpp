@@ -107,7 +107,8 @@ class Errand {
     enter_streams();
     journal.append(call_, bookkeeping ? request_.home() : route_->context, known, request_.fixed(), request_.varying());
     // A library may look at a stream when it is given one, so that must happen in order with the stream's own calls.
-    if (!bookkeeping || request_.sets_another_stream()) journal.flush(call_);
+    // So must all that the driver may refuse during a capture.
+    if (!bookkeeping || request_.sets_another_stream() || !route_->server->captures.empty()) journal.flush(call_);
   }
 
   uint64_t ask(Journal& journal) {

@@ -109,7 +109,7 @@ CASE(outlive_a_server_by_polling_a_stream) {
   });
 }
 
-// The free waits for the device, and has no error of its own to give.
+// Each free waits for the device, and has no error of its own to give.
 CASE(outlive_a_server_by_polling_an_event_after_a_free) {
   depend_on_a_failure(stall_for_good, await_the_kill, [](cudaStream_t stream) {
     cudaEvent_t event = make_event();
@@ -117,6 +117,16 @@ CASE(outlive_a_server_by_polling_an_event_after_a_free) {
     OK(cudaEventRecord(event, stream));
     OK(cudaMallocHost(&block, 1));
     OK(cudaFreeHost(block));
+    for (int round = 0; round < 3; ++round) {
+      OK(cudaMalloc(&block, 4096));
+      OK(cudaFree(block));
+    }
+    OK(cudaMallocManaged(&block, 1));
+    OK(cudaFree(block));
+    cudaArray_t array = nullptr;
+    const cudaChannelFormatDesc format = cudaCreateChannelDesc<int>();
+    OK(cudaMallocArray(&array, &format, 4, 3));
+    OK(cudaFreeArray(array));
     cudaError_t status = cudaSuccess;
     while ((status = cudaEventQuery(event)) == cudaErrorNotReady) usleep(1000);
     return status;

@@ -76,7 +76,8 @@ TEST_F(Servers, OneThatDiesFailsOnlyItsOwnDevices) {
   for (const char* name : {"outlive_a_server", "outlive_a_server_by_polling_a_stream",
                            "outlive_a_server_by_polling_an_event_after_a_free"}) {
     const TempFolder folder;
-    Process client(server_scene(name), client_of(list_of(first_, second_), {{"FOLDER", folder.path()}}));
+    Process client(server_scene(name),
+                   client_of(list_of(first_, second_), {{"FOLDER", folder.path()}, {"FARGPU_HOLD_FREES", "1 min"}}));
     ASSERT_TRUE(client.prints("queued")) << client.out() << client.err();
     for (const pid_t worker : first_.workers()) ::kill(worker, SIGKILL);
     folder.write("cue", "");
