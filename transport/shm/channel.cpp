@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "transport/peer_ordered.h"
+
 namespace fargpu::transport::shm {
 namespace {
 
@@ -57,6 +59,7 @@ void RingChannel::sleep_until(std::atomic<uint32_t>& asleep, const Ready& ready)
 
 void RingChannel::send(Bytes data) {
   lifeline_.check();
+  order_before_answers();
   const size_t capacity = out_.data.size();
   while (!data.empty()) {
     size_t room = 0;
@@ -85,6 +88,7 @@ size_t RingChannel::receive(MutableBytes into, std::chrono::microseconds spin) {
   if (!in_.spinner.spin(spin, [&] { return arrived() || lifeline_.ended(); }) || filled == 0) {
     sleep_until(in_.state.reader_asleep, arrived);
   }
+  order_after_sends();
   const size_t at = in_.position % in_.data.size();
   const size_t size = std::min({into.size(), filled, in_.data.size() - at});
   std::memcpy(into.data(), &in_.data[at], size);
