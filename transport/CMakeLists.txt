@@ -14,6 +14,6 @@ fargpu_library(fargpu_transport
     shm/channel.cpp shm/link.cpp shm/segment.cpp shm/setup.cpp
     tcp/channel.cpp tcp/link.cpp tcp/setup.cpp
     verbs/channel.cpp verbs/courier.cpp verbs/discovery.cpp verbs/fabric.cpp verbs/library.cpp verbs/link.cpp
-    verbs/nearness.cpp verbs/ports.cpp verbs/resources.cpp verbs/route.cpp verbs/setup.cpp
+    verbs/nearness.cpp verbs/port_watch.cpp verbs/ports.cpp verbs/resources.cpp verbs/route.cpp verbs/setup.cpp
   USES fargpu_common OpenSSL::SSL)
 target_include_directories(fargpu_transport SYSTEM PUBLIC ${verbs_include_folders})

@@ -44,15 +44,16 @@ void probe_socket(int socket, std::chrono::seconds idle, std::chrono::seconds in
   set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, static_cast<int>((silence - idle) / interval));
 }
 
+int poll_timeout(std::optional<Clock::time_point> deadline) {
+  if (!deadline) return -1;
+  const auto left = std::chrono::ceil<std::chrono::milliseconds>(*deadline - Clock::now());
+  return static_cast<int>(std::max<int64_t>(left.count(), 0));
+}
+
 bool await(int descriptor, short events, std::optional<Clock::time_point> deadline) {
   for (;;) {
-    int timeout = -1;
-    if (deadline) {
-      const auto left = std::chrono::ceil<std::chrono::milliseconds>(*deadline - Clock::now());
-      timeout = static_cast<int>(std::max<int64_t>(left.count(), 0));
-    }
     pollfd watched{descriptor, events, 0};
-    const int ready = ::poll(&watched, 1, timeout);
+    const int ready = ::poll(&watched, 1, poll_timeout(deadline));
     if (ready >= 0 || errno != EINTR) return ready != 0;
   }
 }

@@ -27,6 +27,8 @@ void tune_socket(int socket);
 // The kernel probes after `idle` and then at each `interval`, and gives up after `silence` in all.
 void probe_socket(int socket, std::chrono::seconds idle, std::chrono::seconds interval, std::chrono::seconds silence);
 
+// What poll() takes for this deadline, or for none.
+int poll_timeout(std::optional<Clock::time_point> deadline);
 // Waits for one of poll()'s `events`, or for an error. False if the deadline came first.
 bool await(int descriptor, short events, std::optional<Clock::time_point> deadline = {});
 

@@ -34,10 +34,12 @@ Fault Fault::deafness(int rail) {
   return {text("tc qdisc add dev server{} root netem loss 100%", rail), text("tc qdisc del dev server{} root", rail)};
 }
 
+// The client's packets vanish, as in a cable. A veth would refuse them, and Soft-RoCE then offers the same one again
+// without a pause, at times for most of a minute.
 Fault Fault::port_down(int rail) {
-  return {text("ip link set server{} down", rail),
-          text("ip link set server{0} up && until grep -q ACTIVE /sys/class/infiniband/client{0}/ports/1/state; "
-               "do sleep 0.05; done",
+  return {text("tc qdisc add dev client{0} root netem loss 100% && ip link set server{0} down", rail),
+          text("tc qdisc del dev client{0} root && ip link set server{0} up && "
+               "until grep -q ACTIVE /sys/class/infiniband/client{0}/ports/1/state; do sleep 0.05; done",
                rail)};
 }
 

@@ -163,6 +163,38 @@ TEST(Verbs, LosingTheLastRailFailsBothEnds) {
   EXPECT_SAYS("every RDMA rail has failed", pair.server_events.await_failure());
 }
 
+// Soft-RoCE reports nothing, ever, when it cannot send a request that follows an unacknowledged one. The receiver only
+// waits, so its own adapter has nothing to report.
+TEST(Verbs, APortThatGoesDownIsFoundThoughItsAdapterSaysNothing) {
+  LinkPair pair = connected(kOneRail);
+  const Fault deafness = Fault::deafness(0);
+  const std::jthread sender([&] {
+    try {
+      for (;; std::this_thread::sleep_for(std::chrono::milliseconds(20))) {
+        pair.server->channel(ChannelId::kCalls).send(bytes_of(5));
+      }
+    } catch (const LinkError&) {  // NOLINT(bugprone-empty-catch): the end that is awaited below.
+    }
+  });
+  const Fault fault = Fault::port_down(0);
+  EXPECT_SAYS("every RDMA rail has failed (server0:1", pair.client_events.await_failure());
+  pair.server->close();
+}
+
+TEST(Verbs, AnIdleRailOutlivesItsPortsBeingDown) {
+  LinkPair pair = connected(kTwoRails);
+  const auto source = pair.client->allocate(16 * kMiB);
+  const auto target = pair.server->allocate(16 * kMiB);
+  {
+    const Fault fault = Fault::port_down(1);
+    std::this_thread::sleep_for(std::chrono::seconds(4));  // Twice what a rail in use is given.
+  }
+  const uint64_t before = packets_received("server1");
+  pair.client->write({source->bytes(), target->key(), 0, 1});
+  ASSERT_EQ(pair.client_events.await_sent(1).size(), 1);
+  EXPECT_GE(packets_received("server1") - before, kMiB / 4096);
+}
+
 TEST(Verbs, PacketLossLosesNothing) {
   LinkPair pair = connected(kTwoRails);
   const std::array faults{Fault::loss(0, 1), Fault::loss(1, 1)};

@@ -133,10 +133,8 @@ class ResumableLink final : public Link, private NumberedListener, private Ledge
 
   // Waits for news, and takes in the tether's.
   void sleep(std::optional<Clock::time_point> until) {
-    const int64_t left =
-        until ? std::max<int64_t>(std::chrono::ceil<milliseconds>(*until - Clock::now()).count(), 0) : -1;
     std::array<pollfd, 2> watched{{{bell_.get(), POLLIN, 0}, {tether_.socket(), POLLIN, 0}}};
-    ::poll(watched.data(), watched.size(), static_cast<int>(left));
+    ::poll(watched.data(), watched.size(), poll_timeout(until));
     eventfd_t rings = 0;
     ::eventfd_read(bell_.get(), &rings);
     tether_.listen();

@@ -199,7 +199,7 @@ void RingChannel::post(size_t cell, size_t size, uint32_t immediate) {
                         .immediate = immediate,
                         .id = WorkId{static_cast<WorkId::Kind>(lane_), requests_}.packed(),
                         .signalled = flushing_ || requests_ % kSignalEvery == 0};
-  if (!rail_->lanes[lane_].post(request)) fabric_.condemn(*rail_);
+  fabric_.post(*rail_, lane_, {&request, 1});
 }
 
 }  // namespace fargpu::transport::verbs

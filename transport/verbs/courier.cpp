@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "transport/region_table.h"
+#include "transport/verbs/port_watch.h"
 
 namespace fargpu::transport::verbs {
 namespace {
@@ -75,12 +76,13 @@ void Courier::pump() {
                                       .data = bytes_of(envelope),
                                       .id = WorkId{WorkId::Kind::kParcel}.packed(),
                                       .signalled = true}};
-    if (!idlest->lanes[kBulkLane].post(std::span(requests).last(parcel.data.empty() ? 1 : 2))) fabric_.condemn(*idlest);
+    fabric_.post(*idlest, kBulkLane, std::span(requests).last(parcel.data.empty() ? 1 : 2));
   }
 }
 
 void Courier::run() {
   Spinner spinner;
+  PortWatch ports(fabric_);
   while (!lifeline_.ended()) {
     const RailSet doomed = (fabric_.condemned() | peer_fence_.retired) & ~retired_;
     if (doomed != 0) {
@@ -91,8 +93,13 @@ void Courier::run() {
     } else if (!spinner.spin(kSpin, [this] { return poll(); })) {
       for (const Rail& rail : fabric_.rails()) rail.work.arm();
       if (poll()) continue;
-      fabric_.sleep([](const Rail& rail) -> auto& { return rail.work; }, fabric_.courier_bell());
+      fabric_.sleep([](const Rail& rail) -> auto& { return rail.work; }, fabric_.courier_bell(), ports.descriptors(),
+                    ports.due());
       fabric_.courier_bell().clear();
+      if (const Rail* down = ports.review()) {
+        cause_ = text(" ({}: the port is down)", down->port.name());
+        fabric_.condemn(*down);
+      }
     }
   }
 }
@@ -189,7 +196,7 @@ void Courier::retire(RailSet rails) {
       .opcode = IBV_WR_SEND, .data = bytes_of(fence), .id = WorkId{WorkId::Kind::kFence}.packed(), .signalled = true};
   const std::lock_guard lock(mutex_);
   for (Rail& rail : fabric_.rails()) {
-    if (!has(retired_, rail) && !rail.lanes[kBulkLane].post(request)) fabric_.condemn(rail);
+    if (!has(retired_, rail)) fabric_.post(rail, kBulkLane, {&request, 1});
   }
 }
 

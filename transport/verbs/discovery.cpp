@@ -53,8 +53,7 @@ std::vector<Port> ports_of(ibv_device& device, const Site& site) {
   std::vector<ibv_port_attr> states(limits.phys_port_cnt);
   std::vector<ibv_gid_entry> gids;
   for (size_t index = 0; index < states.size(); ++index) {
-    auto* state = reinterpret_cast<_compat_ibv_port_attr*>(&states[index]);
-    if ((ibverbs().ibv_query_port)(adapter->context(), index + 1, state) != 0) lacking("describe its port");
+    if (!adapter->query_port(index + 1, states[index])) lacking("describe its port");
     gids.resize(gids.size() + states[index].gid_tbl_len);
   }
   const ssize_t count = ibverbs()._ibv_query_gid_table(adapter->context(), gids.data(), gids.size(), 0, sizeof gids[0]);

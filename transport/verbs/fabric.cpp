@@ -1,8 +1,8 @@
 #include "transport/verbs/fabric.h"
 
-#include <poll.h>
 #include <sys/eventfd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 
@@ -107,6 +107,7 @@ Wiring Fabric::wiring() const {
 void Fabric::connect(const Wiring& peer, std::span<const Path> paths) {
   peer_inbound_ = peer.inbound;
   for (Rail& rail : rails_) {
+    silence_ = std::max(silence_, paths[rail.index].silence());
     for (size_t lane = 0; lane < kLanes; ++lane) {
       errno = rail.lanes[lane].connect(rail.port, paths[rail.index], peer.endpoints[rail.index][lane]);
       if (errno != 0) lacking("connect a queue pair");
@@ -130,18 +131,27 @@ bool Fabric::expect_envelope(Rail& rail, uint32_t number) {
                                       outbound_keys()[rail.index]);
 }
 
+void Fabric::post(Rail& rail, Lane lane, std::span<const Request> requests) {
+  if (!rail.lanes[lane].post(requests)) condemn(rail);
+  last_posts_[rail.index].store(Clock::now(), std::memory_order_relaxed);
+}
+
 void Fabric::condemn(const Rail& rail) {
   const RailSet bit = RailSet{1} << rail.index;
   if ((condemned_.fetch_or(bit) & bit) == 0) courier_bell_.ring();
 }
 
-void Fabric::sleep(const std::function<const CompletionQueue&(const Rail&)>& queue_of, const Bell& bell) {
-  std::array<pollfd, kMostRails + 1> watched{};
+void Fabric::sleep(const std::function<const CompletionQueue&(const Rail&)>& queue_of, const Bell& bell,
+                   std::span<pollfd> others, std::optional<Clock::time_point> deadline) {
+  std::array<pollfd, 2 * kMostRails + 1> watched{};
   for (const Rail& rail : rails_) {
     watched[rail.index] = {(vanished_ >> rail.index & 1) != 0 ? -1 : queue_of(rail).descriptor(), POLLIN, 0};
   }
   watched[rails_.size()] = {bell.descriptor(), POLLIN, 0};
-  ::poll(watched.data(), rails_.size() + 1, -1);
+  const auto rest = std::span(watched).subspan(rails_.size() + 1, others.size());
+  std::ranges::copy(others, rest.begin());
+  ::poll(watched.data(), rails_.size() + 1 + rest.size(), poll_timeout(deadline));
+  std::ranges::copy(rest, others.begin());
   for (const Rail& rail : rails_) {
     if (watched[rail.index].revents == 0 || queue_of(rail).clear()) continue;
     vanished_ |= RailSet{1} << rail.index;

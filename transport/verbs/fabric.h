@@ -1,5 +1,7 @@
 #pragma once
 
+#include <poll.h>
+
 #include <atomic>
 #include <memory>
 #include <vector>
@@ -96,6 +98,12 @@ class Fabric {
   Envelope envelope(const Rail& rail, uint32_t number) const;
   bool expect_envelope(Rail& rail, uint32_t number);
 
+  // Condemns the rail if its queue pair is broken.
+  void post(Rail& rail, Lane lane, std::span<const Request> requests);
+  Clock::time_point last_post(const Rail& rail) const { return last_posts_[rail.index]; }
+  // How long a rail may leave a request unanswered.
+  Clock::duration silence() const { return silence_; }
+
   // From any thread: asks the courier to retire a rail.
   void condemn(const Rail& rail);
   RailSet condemned() const { return condemned_; }
@@ -104,7 +112,9 @@ class Fabric {
   const Bell& end_bell() const { return end_bell_; }
 
   // Sleeps until `bell` rings or some rail's armed queue has a completion. It may also wake for nothing.
-  void sleep(const std::function<const CompletionQueue&(const Rail&)>& queue_of, const Bell& bell);
+  // It polls `others` too, of which there is at most one for each rail.
+  void sleep(const std::function<const CompletionQueue&(const Rail&)>& queue_of, const Bell& bell,
+             std::span<pollfd> others = {}, std::optional<Clock::time_point> deadline = {});
 
   void abandon() noexcept;
 
@@ -118,6 +128,8 @@ class Fabric {
   std::shared_ptr<const Registration> outbound_registration_;
   std::vector<Rail> rails_;
   RemoteMemory peer_inbound_{};
+  Clock::duration silence_{};
+  std::array<std::atomic<Clock::time_point>, kMostRails> last_posts_{};
   std::atomic<RailSet> condemned_ = 0;
   std::atomic<RailSet> vanished_ = 0;
   Bell courier_bell_;

@@ -32,6 +32,7 @@ struct Ibverbs : Library {
   Ibverbs();
 
   FARGPU_IMPORT(_ibv_query_gid_table);
+  FARGPU_IMPORT(ibv_ack_async_event);
   FARGPU_IMPORT(ibv_ack_cq_events);
   FARGPU_IMPORT(ibv_alloc_pd);
   FARGPU_IMPORT(ibv_close_device);
@@ -45,6 +46,7 @@ struct Ibverbs : Library {
   FARGPU_IMPORT(ibv_destroy_qp);
   FARGPU_IMPORT(ibv_fork_init);
   FARGPU_IMPORT(ibv_free_device_list);
+  FARGPU_IMPORT(ibv_get_async_event);
   FARGPU_IMPORT(ibv_get_cq_event);
   FARGPU_IMPORT(ibv_get_device_list);
   FARGPU_IMPORT(ibv_is_fork_initialized);

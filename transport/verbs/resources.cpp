@@ -51,6 +51,10 @@ Adapter::Adapter(ibv_device& device)
     : context_(made(ibverbs().ibv_open_device(&device), "open its device")),
       domain_(made(ibverbs().ibv_alloc_pd(context()), "make a protection domain")) {}
 
+bool Adapter::query_port(uint8_t number, ibv_port_attr& state) const {
+  return (ibverbs().ibv_query_port)(context(), number, reinterpret_cast<_compat_ibv_port_attr*>(&state)) == 0;
+}
+
 void Adapter::abandon() const noexcept {
   for (int* descriptor : {&context_->cmd_fd, &context_->async_fd}) Fd(std::exchange(*descriptor, -1)).reset();
 }
@@ -74,6 +78,10 @@ bool CompletionQueue::clear() const {
   if (ibverbs().ibv_get_cq_event(channel_.get(), &queue, &context) != 0) return errno == EAGAIN || errno == EINTR;
   ibverbs().ibv_ack_cq_events(queue, 1);
   return true;
+}
+
+std::chrono::nanoseconds Path::silence() const {
+  return std::chrono::nanoseconds(int64_t{4096} << timeout) * (kRetries + 1);
 }
 
 QueuePair::QueuePair(const Port& port, const CompletionQueue& sent, uint32_t send_depth,

@@ -1,6 +1,7 @@
 // Owning types for an adapter's resources. Their constructors throw Unavailable, naming the cause.
 #pragma once
 
+#include <chrono>
 #include <optional>
 #include <span>
 #include <string>
@@ -17,6 +18,8 @@ class Adapter {
 
   ibv_context* context() const { return context_.get(); }
   ibv_pd* domain() const { return domain_.get(); }
+  // False, with errno set, if the driver does not answer.
+  bool query_port(uint8_t number, ibv_port_attr& state) const;
   void abandon() const noexcept;
 
  private:
@@ -50,6 +53,9 @@ struct Endpoint {
 };
 
 struct Path {
+  // How long the adapter tries before it gives a packet up.
+  std::chrono::nanoseconds silence() const;
+
   PortCard peer;
   ServiceClass service;
   uint8_t timeout;  // A packet is sent again after 4.096 us times two to this power.

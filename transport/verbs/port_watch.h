@@ -1,0 +1,34 @@
+#pragma once
+
+#include <poll.h>
+
+#include <array>
+#include <optional>
+#include <span>
+
+#include "transport/verbs/fabric.h"
+
+namespace fargpu::transport::verbs {
+
+// Finds a rail whose own port has gone down while it was in use. Retries should find that too, but an adapter can stop
+// retrying without a word, as Soft-RoCE does, and a peer that only waits has nothing to retry. An idle rail is left
+// alone, since its port may be back before it is needed. For one thread.
+class PortWatch {
+ public:
+  explicit PortWatch(Fabric& fabric);
+
+  // To sleep: poll these until due(), then review().
+  std::span<pollfd> descriptors() { return std::span(descriptors_).first(fabric_.rails().size()); }
+  std::optional<Clock::time_point> due() const;
+  // A rail to give up, or null.
+  const Rail* review();
+
+ private:
+  void take_event(const Rail& heard_on);
+
+  Fabric& fabric_;
+  std::array<pollfd, kMostRails> descriptors_{};
+  std::array<std::optional<Clock::time_point>, kMostRails> down_since_;
+};
+
+}  // namespace fargpu::transport::verbs
