@@ -168,6 +168,7 @@ TEST(Verbs, LosingTheLastRailFailsBothEnds) {
 TEST(Verbs, APortThatGoesDownIsFoundThoughItsAdapterSaysNothing) {
   LinkPair pair = connected(kOneRail);
   const Fault deafness = Fault::deafness(0);
+  pair.server->channel(ChannelId::kCalls).send(bytes_of(5));
   const std::jthread sender([&] {
     try {
       for (;; std::this_thread::sleep_for(std::chrono::milliseconds(20))) {

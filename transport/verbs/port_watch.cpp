@@ -57,7 +57,7 @@ void PortWatch::take_event(const Rail& heard_on) {
   }
   ibverbs().ibv_ack_async_event(&event);
   for (const Rail& rail : fabric_.rails()) {
-    if (rail.port.adapter != heard_on.port.adapter) continue;
+    if (rail.port.adapter != heard_on.port.adapter || down_since_[rail.index]) continue;
     if (event.event_type == IBV_EVENT_DEVICE_FATAL ||
         (event.event_type == IBV_EVENT_PORT_ERR && event.element.port_num == rail.port.number)) {
       down_since_[rail.index] = Clock::now();
