@@ -28,13 +28,14 @@ cudaMemLocation location_of_ordinal(int device) {
                                    : cudaMemLocation{cudaMemLocationTypeDevice, device};
 }
 
-// SIZE_MAX is CUDA's word for a failure that belongs to no one copy.
-cudaError_t without_failed_index(cudaError_t result, size_t* failed) {
-  if (result != cudaSuccess && failed != nullptr) *failed = SIZE_MAX;
-  return result;
-}
-
 }  // namespace
+
+// The driver's batches of CUDA 12, which say which copy failed. Its header gives their names to CUDA 13's.
+CUresult copy_batch_with_index(CUdeviceptr* targets, CUdeviceptr* sources, size_t* sizes, size_t count,
+                               CUmemcpyAttributes* attributes, size_t* starts, size_t attribute_count, size_t* failed,
+                               CUstream stream) asm("cuMemcpyBatchAsync");
+CUresult copy_3d_batch_with_index(size_t count, CUDA_MEMCPY3D_BATCH_OP* copies, size_t* failed,
+                                  unsigned long long flags, CUstream stream) asm("cuMemcpy3DBatchAsync");
 
 RUNTIME_API cudaError_t CUDA12(cudaRuntimeGetVersion)(int* version) {
   const cudaError_t result = cudaRuntimeGetVersion(version);
@@ -95,8 +96,8 @@ RUNTIME_API cudaError_t CUDA12(cudaMemPrefetchAsync_ptsz)(const void* start, siz
 RUNTIME_API cudaError_t CUDA12(cudaMemcpyBatchAsync)(void** targets, void** sources, size_t* sizes, size_t count,
                                                      cudaMemcpyAttributes* attributes, size_t* starts,
                                                      size_t attribute_count, size_t* failed, cudaStream_t stream) {
-  return without_failed_index(
-      cudaMemcpyBatchAsync(targets, sources, sizes, count, attributes, starts, attribute_count, stream), failed);
+  return forward(copy_batch_with_index, targets, sources, sizes, count, attributes, starts, attribute_count, failed,
+                 stream);
 }
 
 RUNTIME_API cudaError_t CUDA12(cudaMemcpyBatchAsync_ptsz)(void** targets, void** sources, size_t* sizes, size_t count,
@@ -108,7 +109,7 @@ RUNTIME_API cudaError_t CUDA12(cudaMemcpyBatchAsync_ptsz)(void** targets, void**
 
 RUNTIME_API cudaError_t CUDA12(cudaMemcpy3DBatchAsync)(size_t count, cudaMemcpy3DBatchOp* copies, size_t* failed,
                                                        unsigned long long flags, cudaStream_t stream) {
-  return without_failed_index(cudaMemcpy3DBatchAsync(count, copies, flags, stream), failed);
+  return forward(copy_3d_batch_with_index, count, copies, failed, flags, stream);
 }
 
 RUNTIME_API cudaError_t CUDA12(cudaMemcpy3DBatchAsync_ptsz)(size_t count, cudaMemcpy3DBatchOp* copies, size_t* failed,

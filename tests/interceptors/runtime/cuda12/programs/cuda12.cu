@@ -170,6 +170,30 @@ CASE(a_batch_of_copies_has_room_for_a_failed_index) {
   CHECK_EQ(read_word(words + 1), 9);
 }
 
+CASE(a_batch_of_copies_names_the_one_that_failed) {
+  int* words = on_device(4);
+  cudaStream_t stream = make_stream();
+  void *targets[] = {words, nullptr}, *sources[] = {words + 2, words + 3};
+  size_t sizes[] = {sizeof(int), sizeof(int)}, start = 0, failed = 0;
+  cudaMemcpyAttributes attributes{cudaMemcpySrcAccessOrderStream};
+  CHECK_EQ(cudaMemcpyBatchAsync(targets, sources, sizes, 2, &attributes, &start, 1, &failed, stream),
+           cudaErrorInvalidValue);
+  CHECK_EQ(failed, 1);
+
+  cudaMemcpy3DBatchOp boxes[2]{};
+  for (int i = 0; i < 2; ++i) {
+    boxes[i].src.type = boxes[i].dst.type = cudaMemcpyOperandTypePointer;
+    boxes[i].src.op.ptr.ptr = words + 2 + i;
+    boxes[i].dst.op.ptr.ptr = words + i;
+    boxes[i].srcAccessOrder = cudaMemcpySrcAccessOrderStream;
+  }
+  boxes[0].extent = {sizeof(int), 1, 1};  // The other is empty, which is not allowed.
+  failed = 0;
+  CHECK_EQ(cudaMemcpy3DBatchAsync(2, boxes, &failed, 0, stream), cudaErrorInvalidValue);
+  CHECK_EQ(failed, 1);
+  CHECK_EQ(cudaGetLastError(), cudaErrorInvalidValue);
+}
+
 CASE(the_driver_has_its_older_entry_points) {
   CUcontext context = nullptr;
   CUuuid uuid{};
