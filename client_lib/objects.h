@@ -85,6 +85,7 @@ struct Context {
   CUresult error = CUDA_SUCCESS;
   Timeline timeline;
   Ticket last_blocking = 0;  // The newest work in any stream that the legacy stream waits for.
+  Ticket last_wait = 0;      // Of the newest cuCtxWaitEvent, which all later work follows, in its green contexts too.
   StreamRef legacy_stream;
   std::unordered_map<uint64_t, StreamRef> thread_streams;
   // A green context is its primary context with fewer multiprocessors and streams of its own. What was made in it

@@ -108,6 +108,14 @@ bool nothing_ahead(const Stream& stream) {
   return stream.has_completed(stream.newest()) && (!stream.blocking() || legacy.has_completed(legacy.timeline.last));
 }
 
+// Whether new work in the stream would follow a wait of its whole context, of which its timeline shows nothing.
+bool held_with_context(const Stream& stream) {
+  const auto holds = [&](const Context& context) {
+    return context.last_wait > std::max(stream.timeline.last, context.timeline.completed);
+  };
+  return holds(*stream.context) || holds(stream.context->owner());
+}
+
 void settle(const PendingSignal& pending, bool failed) {
   if (!failed) pending.source->complete(pending.ticket);
   if (failed && pending.asker != nullptr) note_cut_copy(*pending.asker);
@@ -129,6 +137,7 @@ bool can_signal(const Server& server) {
 CUresult order_after(Call& call, Stream& waiter, Stream& source, Context* asker) {
   FARGPU_TRY(Call::health(*waiter.context));
   FARGPU_TRY(Call::health(*source.context));
+  if (held_with_context(source)) call.client.enter(source);
   if (nothing_ahead(source)) return CUDA_SUCCESS;
   SignalBook& book = signal_book();
   CounterPool& signals = book.contexts[&source.context->owner()].signals;

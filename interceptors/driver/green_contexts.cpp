@@ -167,7 +167,7 @@ CUresult cuCtxWaitEvent(Call& call, CUcontext hCtx, CUevent hEvent) {
   if (&event->context->server() != &context->server()) return cuEventSynchronize(call, hEvent);
   call.hints.context = context;
   FARGPU_TRY(remote::cuCtxWaitEvent(call, handle_of<CUcontext>(context->handle), hEvent));
-  call.client.enter(*context->legacy_stream);
+  context->last_wait = call.client.enter(*context->legacy_stream);
   return CUDA_SUCCESS;
 }
 

@@ -110,6 +110,30 @@ CASE(a_peer_copy_does_not_hold_the_caller_or_another_stream) {
   CHECK(read_back(target.words, kWords) == pattern(kWords, 1));
 }
 
+CASE(a_peer_copy_in_an_idle_stream_waits_with_its_context) {
+  const Place source(0, 1), target(1, 1), third(2, 1);
+  int round = 0;
+  for (const Place* runner : {&source, &target, &third}) {
+    source.use();
+    cudaStream_t writer = make_stream();
+    store_late(source.words, ++round, 100, writer);
+    OK(cudaEventRecord(source.event, writer));
+
+    runner->use();
+    cudaStream_t relay = make_stream(), idle = make_stream();
+    cudaEvent_t written = make_event(cudaEventDisableTiming);
+    OK(cudaStreamWaitEvent(relay, source.event));
+    OK(cudaEventRecord(written, relay));
+    CUcontext context = nullptr;
+    OK(cuCtxGetCurrent(&context));
+    OK(cuCtxWaitEvent(context, written));
+    OK(cudaMemcpyPeerAsync(target.words, target.device, source.words, source.device, 4, idle));
+    OK(cudaStreamSynchronize(idle));
+    target.use();
+    CHECK_EQ(read_word(target.words), round);
+  }
+}
+
 CASE(a_peer_box_leaves_its_surroundings_alone) {
   constexpr size_t kWidth = 301, kHeight = 97, kDepth = 11, kPitch = 384, kRows = 100, kOtherPitch = 512,
                    kOtherRows = 128;
