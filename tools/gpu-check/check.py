@@ -93,7 +93,9 @@ def _pack(reference: Path | None) -> None:
         for name in ("cases", "bench"):
             shutil.copytree(reference / name, PACKED / "reference" / name, copy_function=shutil.copyfile)
             (PACKED / "reference" / name).chmod(0o755)
+    archive = Path(shutil.make_archive(str(PACKED), "gztar", BUILD, PACKED.name))
     print(f"packed {sum(path.stat().st_size for path in files) >> 20} MiB into {PACKED}")
+    print(f"compressed that to {archive.stat().st_size >> 20} MiB in {archive}")
 
 
 def main() -> int:
