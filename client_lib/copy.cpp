@@ -171,6 +171,10 @@ class HostCopy {
     }
     try {
       session_.downloads().add(stream_.id, host_.place, region, on_arrival(), message);
+    } catch (const transport::LinkError& error) {
+      // A link refuses work before it reports its end.
+      session_.fail(error.what());
+      return kLinkLost;
     } catch (const Error&) {
       return session_.lost() ? kLinkLost : CUDA_ERROR_OUT_OF_MEMORY;
     }

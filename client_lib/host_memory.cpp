@@ -96,6 +96,9 @@ CUresult allocate_host(Call& call, Context& context, size_t size, unsigned flags
     }
   } catch (const ProtocolError&) {
     throw;
+  } catch (const transport::LinkError& error) {
+    context.server().session->fail(error.what());
+    return kLinkLost;
   } catch (const Error&) {
     return CUDA_ERROR_OUT_OF_MEMORY;
   }

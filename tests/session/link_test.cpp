@@ -89,7 +89,9 @@ TEST(ResumableUpload, OfSomeMegabytesHasOnlyPiecesThatTheLinkCopies) {
 TEST(BrokenLink, EndsTheSessionIfTheClientHasResumingOff) {
   Counting session(Environment{{"FARGPU_RESUME", "no"}});
   session.relay.cut();
-  EXPECT_THAT(session.client.wait().err, HasSubstr("lost the connection"));
+  const Outcome outcome = session.client.wait();
+  EXPECT_THAT(outcome.out, HasSubstr(" is 46, not 0"));  // cudaErrorDevicesUnavailable, whichever call meets it.
+  EXPECT_THAT(outcome.err, HasSubstr("lost the connection"));
   EXPECT_EQ(session.resumptions(), 0);
 }
 
